@@ -1,0 +1,170 @@
+//! Block messages: a body is a run of Get, Got and Put records.
+
+use bytes::{Buf, BufMut, Bytes};
+
+use super::utf16::{self, TextError};
+use crate::block::{BlockId, RawLevel};
+
+/// What a record asks or tells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RecordKind {
+    /// Asks for a block.
+    Get,
+    /// Carries a block that was asked for.
+    Got,
+    /// Carries a block to store.
+    Put(RawLevel),
+    /// Any other type, which Spark ignores. Its data is all that follows the name.
+    Other(i32),
+}
+
+/// One record of a block message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    /// What it asks or tells.
+    pub kind: RecordKind,
+    /// The block that it is about.
+    pub id: BlockId,
+    /// The block's bytes. A Get has none.
+    pub data: Bytes,
+}
+
+/// A record up to its data, for data that is streamed or must not be copied.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RecordHead {
+    /// What it asks or tells.
+    pub kind: RecordKind,
+    /// The block that it is about.
+    pub id: BlockId,
+    /// How many bytes of the record follow the head.
+    pub data_len: usize,
+}
+
+/// Why a body is not a block message.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages describe the variants")]
+pub enum RecordError {
+    #[error("malformed block message: a record is cut short")]
+    Truncated,
+    #[error("malformed block message: a block name is empty")]
+    EmptyName,
+    #[error("malformed block message: a block name is not valid UTF-16")]
+    NameEncoding,
+    #[error(
+        "malformed block message: block {id} claims {claimed} bytes and its record holds {held}"
+    )]
+    DataLength { id: BlockId, claimed: i32, held: usize },
+}
+
+impl Record {
+    /// Asks for `id`.
+    pub fn get(id: BlockId) -> Self {
+        Self { kind: RecordKind::Get, id, data: Bytes::new() }
+    }
+
+    /// Answers a Get.
+    pub fn got(id: BlockId, data: impl Into<Bytes>) -> Self {
+        Self { kind: RecordKind::Got, id, data: data.into() }
+    }
+
+    /// Asks the receiver to store `data`.
+    pub fn put(id: BlockId, data: impl Into<Bytes>, level: impl Into<RawLevel>) -> Self {
+        Self { kind: RecordKind::Put(level.into()), id, data: data.into() }
+    }
+}
+
+impl RecordHead {
+    /// The length of the head on the wire, with the record's size field.
+    pub fn encoded_len(&self) -> usize {
+        let after_name = match self.kind {
+            RecordKind::Get | RecordKind::Other(_) => 0,
+            RecordKind::Got => 4,
+            RecordKind::Put(_) => 12,
+        };
+        8 + utf16::encoded_len(self.id.name()) + after_name
+    }
+
+    /// Appends the head. A record too long for its size field is also too long for any message.
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let len = self.encoded_len();
+        out.reserve(len);
+        out.put_i32((len - 4 + self.data_len) as i32);
+        out.put_i32(match self.kind {
+            RecordKind::Get => 1,
+            RecordKind::Got => 2,
+            RecordKind::Put(_) => 3,
+            RecordKind::Other(other) => other,
+        });
+        utf16::encode(self.id.name(), out);
+        if let RecordKind::Put(level) = self.kind {
+            out.put_i32(level.flags);
+            out.put_i32(level.replication);
+        }
+        if matches!(self.kind, RecordKind::Got | RecordKind::Put(_)) {
+            out.put_i32(self.data_len as i32);
+        }
+    }
+
+    /// Takes a head off the front of `input`, which need not hold the data.
+    pub fn decode(input: &mut &[u8]) -> Result<Self, RecordError> {
+        let size = usize::try_from(int(input)?).map_err(|_| RecordError::Truncated)?;
+        let at_hand = size.min(input.len());
+        let mut record = &input[..at_hand];
+        let kind = int(&mut record)?;
+        let name = utf16::decode(&mut record).map_err(|error| match error {
+            TextError::Truncated => RecordError::Truncated,
+            TextError::LoneSurrogate => RecordError::NameEncoding,
+        })?;
+        let id = BlockId::new(name).map_err(|_| RecordError::EmptyName)?;
+        let kind = match kind {
+            1 => RecordKind::Get,
+            2 => RecordKind::Got,
+            3 => RecordKind::Put(RawLevel {
+                flags: int(&mut record)?,
+                replication: int(&mut record)?,
+            }),
+            other => RecordKind::Other(other),
+        };
+        let has_length = matches!(kind, RecordKind::Got | RecordKind::Put(_));
+        let claimed = has_length.then(|| int(&mut record)).transpose()?;
+        let head_len = at_hand - record.len();
+        let held = size - head_len;
+        if let Some(claimed) = claimed.filter(|&claimed| claimed != held as i32) {
+            return Err(RecordError::DataLength { id, claimed, held });
+        }
+        input.advance(head_len);
+        Ok(Self { kind, id, data_len: held })
+    }
+}
+
+fn int(input: &mut &[u8]) -> Result<i32, RecordError> {
+    input.try_get_i32().map_err(|_| RecordError::Truncated)
+}
+
+/// The body that holds `records`. It copies their data, which [`RecordHead::encode`] avoids.
+pub fn encode_records<'a>(records: impl IntoIterator<Item = &'a Record>) -> Bytes {
+    let mut body = Vec::new();
+    for Record { kind, id, data } in records {
+        RecordHead { kind: *kind, id: id.clone(), data_len: data.len() }.encode(&mut body);
+        body.extend_from_slice(data);
+    }
+    body.into()
+}
+
+/// The records of `body`, whose data they share. An error is the last item.
+pub fn decode_records(mut body: Bytes) -> impl Iterator<Item = Result<Record, RecordError>> {
+    std::iter::from_fn(move || {
+        (!body.is_empty()).then(|| take_record(&mut body).inspect_err(|_| body.clear()))
+    })
+}
+
+fn take_record(body: &mut Bytes) -> Result<Record, RecordError> {
+    let mut rest = &body[..];
+    let RecordHead { kind, id, data_len } = RecordHead::decode(&mut rest)?;
+    if data_len > rest.len() {
+        return Err(RecordError::Truncated);
+    }
+    body.advance(body.len() - rest.len());
+    Ok(Record { kind, id, data: body.split_to(data_len) })
+}

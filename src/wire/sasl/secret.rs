@@ -1,0 +1,62 @@
+//! The secret that the nodes of a cluster share.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, fs, io};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+/// A shared secret. It never appears in `Debug` output.
+#[derive(Clone)]
+pub struct Secret(Arc<str>);
+
+/// Why there is no usable [`Secret`].
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages describe the variants")]
+pub enum SecretError {
+    #[error("the secret is empty")]
+    Empty,
+    #[error("cannot read the secret file {path:?} as UTF-8 text: {cause}")]
+    Unreadable { path: PathBuf, cause: io::Error },
+}
+
+/// Spark's password is the secret in Base64, which its releases lay out in two ways.
+#[derive(Clone, Copy)]
+pub(super) enum PasswordForm {
+    OneLine,
+    Wrapped,
+}
+
+impl Secret {
+    /// Exactly this text.
+    pub fn new(secret: impl AsRef<str>) -> Result<Self, SecretError> {
+        match secret.as_ref() {
+            "" => Err(SecretError::Empty),
+            secret => Ok(Self(secret.into())),
+        }
+    }
+
+    /// The text of a file, without what editors add: a byte order mark, and a final LF or CRLF.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, SecretError> {
+        let path = path.as_ref();
+        let text = fs::read_to_string(path)
+            .map_err(|cause| SecretError::Unreadable { path: path.into(), cause })?;
+        let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
+        Self::new(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text))
+    }
+
+    pub(super) fn password(&self, form: PasswordForm) -> Vec<u8> {
+        let line = BASE64_STANDARD.encode(self.0.as_bytes()).into_bytes();
+        match form {
+            PasswordForm::OneLine => line,
+            PasswordForm::Wrapped => line.chunks(76).collect::<Vec<_>>().join(&b'\n'),
+        }
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
