@@ -1,6 +1,37 @@
-//! The block layer of a compute engine.
+//! The block layer of a compute engine. It keeps named blocks of bytes in memory and on disk,
+//! replicates them, and moves them between nodes over the NIO protocol of Apache Spark 1.0 to 1.5.
+//!
+//! ```
+//! use std::sync::Arc;
+//! use blockwire::{BlockId, BlockManager, Config, LocalMaster, Master, StorageLevel};
+//!
+//! let mut config = Config::default();
+//! config.master = Some(Master::InProcess(Arc::new(LocalMaster::default())));
+//! let (a, b) = (BlockManager::start(config.clone())?, BlockManager::start(config)?);
+//!
+//! let id = BlockId::new("greeting")?;
+//! a.put(&id, "hello", StorageLevel::MEMORY_AND_DISK_SER)?;
+//! assert_eq!(b.get(&id)?.unwrap(), "hello");
+//! # Ok::<(), blockwire::Error>(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Run a node, or only its stores | [`BlockManager`] |
+//! | Put to and get from other nodes, Spark's too | [`BlockClient`] |
+//! | Write and fetch a shuffle | [`ShuffleWriter`], [`Fetcher`] |
+//! | Send messages of your own | [`ConnectionManager`] |
+//! | Keep the directory in your own scheduler | [`master::BlockManagerMaster`] |
+//! | Read or write the protocol yourself | [`wire`] |
+//!
+//! The library needs no async runtime. Calls that do not wait return a [`Promise`], which any
+//! executor can await.
 
 mod block;
+mod manager;
+pub mod master;
+pub mod net;
+mod store;
 mod text;
 pub mod wire;
 
@@ -9,6 +40,17 @@ pub use block::{
     StorageLevel,
 };
 pub use bytes::Bytes;
+pub use manager::{
+    BlockClient, BlockManager, Config, Error, FetchConfig, Fetcher, Master, NodeStatus, Offline,
+    Online, PutReceipt, PutReport,
+};
+pub use master::LocalMaster;
+pub use net::{
+    Body, ConnectionManager, ConnectionManagerId, MessageStatus, NetConfig, NetError, Promise,
+};
+pub use store::{
+    BlockValue, FileSegment, Prior, ShuffleWriter, StoreConfig, StoreError, StoreStats, TierStats,
+};
 pub use text::printable;
 pub use wire::Dialect;
 pub use wire::sasl::{Secret, SecretError};

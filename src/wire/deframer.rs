@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{ChunkHeader, Dialect, FrameError};
+use super::{ChunkHeader, Dialect, Envelope, FrameError};
 
 /// Follows the chunks of a stream without keeping their bodies. [`Inbox`](super::Inbox) adds that.
 #[derive(Debug)]
@@ -99,11 +99,12 @@ impl Deframer {
         }
     }
 
-    /// Forgets the unfinished ack of request `ack_id`, if any, and returns that ack's own id.
+    /// Forgets any unfinished ack of the request that `ack` answers, and returns its message id.
     /// A sender that fails in the middle of an ack never finishes it, and sends another.
-    pub fn abandon_ack(&mut self, ack_id: i32) -> Option<i32> {
-        let (&id, _) =
-            self.between_chunks.iter().find(|(_, m)| m.first.envelope.ack_id == ack_id)?;
+    pub fn abandon_replaced_by(&mut self, ack: Envelope) -> Option<i32> {
+        let is_replaced =
+            |old: &Envelope| old.is_ack() && old.ack_id == ack.ack_id && old.id != ack.id;
+        let id = self.between_chunks.values().map(|m| m.first.envelope).find(is_replaced)?.id;
         self.between_chunks.remove(&id);
         Some(id)
     }

@@ -44,8 +44,8 @@ impl Inbox {
                 self.bodies.insert(envelope.id, body);
                 continue;
             }
-            if envelope.is_ack()
-                && let Some(abandoned) = self.deframer.abandon_ack(envelope.ack_id)
+            if envelope.error
+                && let Some(abandoned) = self.deframer.abandon_replaced_by(envelope)
             {
                 self.bodies.remove(&abandoned);
             }

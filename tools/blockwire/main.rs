@@ -1,27 +1,71 @@
 //! The `blockwire` command.
 
+mod bench;
+mod daemon;
+mod get;
+mod master;
 mod options;
+mod progress;
+mod put;
+mod rm;
+mod serve;
+mod size;
+mod status;
 
 use std::io;
 use std::process::ExitCode;
 
+use blockwire::NetError;
 use clap::Parser;
 
 /// Stores, replicates and moves named blocks of bytes, over the NIO protocol of Spark 1.0 to 1.5.
 #[derive(Parser)]
-#[command(version)]
-enum Command {}
+#[command(
+    version,
+    after_help = "Example:\n  blockwire serve &\n  blockwire put notes README.md\n  blockwire get notes"
+)]
+enum Command {
+    Serve(serve::Args),
+    Put(put::Args),
+    Get(get::Args),
+    Rm(rm::Args),
+    Master(master::Args),
+    Status(status::Args),
+    Bench(bench::Args),
+}
 
 fn main() -> ExitCode {
     env_logger::init_from_env(env_logger::Env::new().default_filter_or("warn"));
-    let outcome: anyhow::Result<ExitCode> = match Command::parse() {};
-    outcome.unwrap_or_else(|error| {
-        // A reader such as `head` has had all that it wants.
-        if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe)
-        {
-            return ExitCode::SUCCESS;
-        }
-        eprintln!("error: {error:#}");
-        ExitCode::from(if error.is::<options::WrongCall>() { 2 } else { 1 })
-    })
+    let outcome = match Command::parse() {
+        Command::Serve(args) => serve::run(args),
+        Command::Put(args) => put::run(args),
+        Command::Get(args) => get::run(args),
+        Command::Rm(args) => rm::run(args),
+        Command::Master(args) => master::run(args),
+        Command::Status(args) => status::run(args),
+        Command::Bench(args) => bench::run(args),
+    };
+    outcome.unwrap_or_else(report)
+}
+
+fn report(error: anyhow::Error) -> ExitCode {
+    // A reader such as `head` has had all that it wants.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    let net_error = match error.downcast_ref() {
+        Some(blockwire::Error::Net(error)) => Some(error),
+        _ => error.downcast_ref(),
+    };
+    if let Some(NetError::Exposed { addr }) = net_error {
+        eprintln!(
+            "error: listening on {addr} would let anyone connect: give --secret-file or BLOCKWIRE_SECRET, or opt out with --insecure"
+        );
+        return ExitCode::from(2);
+    }
+    eprintln!("error: {error:#}");
+    ExitCode::from(if error.is::<options::WrongCall>() { 2 } else { 1 })
 }

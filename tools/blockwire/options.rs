@@ -1,10 +1,13 @@
 //! Options that several commands share.
 
 use std::env;
+use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use blockwire::Secret;
+use blockwire::master::RemoteMaster;
+use blockwire::{ConnectionManager, ConnectionManagerId, Dialect, NetConfig, NetError, Secret};
 
 /// Where `serve` listens, and where the other commands look for it.
 pub const DEFAULT_NODE: &str = "127.0.0.1:7337";
@@ -28,6 +31,13 @@ pub struct Security {
 }
 
 impl Security {
+    /// The default settings, with this address and these options.
+    pub fn config(&self, listen: SocketAddr) -> Result<NetConfig> {
+        let mut config = NetConfig::default();
+        (config.listen, config.secret, config.insecure) = (listen, self.secret()?, self.insecure);
+        Ok(config)
+    }
+
     pub fn secret(&self) -> Result<Option<Secret>> {
         let secret = match (&self.secret_file, env::var(SECRET_VARIABLE)) {
             (Some(path), _) => Secret::from_file(path).context("--secret-file"),
@@ -37,4 +47,70 @@ impl Security {
         };
         secret.map(Some).map_err(|error| WrongCall(format!("{error:#}")).into())
     }
+}
+
+/// How a command talks to nodes.
+#[derive(clap::Args, Debug)]
+pub struct Dial {
+    /// Header layout: 1.0 for Spark 1.0, or 1.1 for Spark 1.1 to 1.5
+    #[arg(long, default_value_t)]
+    pub dialect: Dialect,
+
+    /// How long to wait for an answer while nothing moves
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
+    pub timeout: Duration,
+
+    /// Where to listen for answers [default: a free port of the IP that reaches the node]
+    #[arg(long, value_name = "ADDR", value_parser = parse_listen)]
+    listen: Option<SocketAddr>,
+
+    #[command(flatten)]
+    pub security: Security,
+}
+
+impl Dial {
+    /// The settings of a client that `peer` can dial back.
+    pub fn config(&self, peer: ConnectionManagerId) -> Result<NetConfig> {
+        let listen = match self.listen {
+            Some(listen) => listen,
+            None => {
+                (peer.local_ip_toward().with_context(|| format!("cannot reach {peer}"))?, 0).into()
+            }
+        };
+        let mut config = self.security.config(listen)?;
+        config.dialect = self.dialect;
+        config.ack_timeout = self.timeout;
+        config.connect_timeout = config.connect_timeout.min(self.timeout);
+        Ok(config)
+    }
+
+    pub fn start(&self, peer: ConnectionManagerId) -> Result<ConnectionManager> {
+        Ok(ConnectionManager::start(self.config(peer)?)?)
+    }
+}
+
+/// One node, or a whole cluster through its master.
+#[derive(clap::Args, Debug)]
+#[group(multiple = false)]
+pub struct Target {
+    /// The node, as HOST:PORT
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_NODE)]
+    pub node: ConnectionManagerId,
+
+    /// The cluster's master, instead of one node
+    #[arg(long, value_name = "ADDR")]
+    master: Option<ConnectionManagerId>,
+}
+
+impl Target {
+    pub fn connect(&self, dial: &Dial) -> Result<(ConnectionManager, Option<RemoteMaster>)> {
+        let connections = dial.start(self.master.unwrap_or(self.node))?;
+        let master = self.master.map(|master| RemoteMaster::new(connections.sender(), master));
+        Ok((connections, master))
+    }
+}
+
+/// Unlike the address of a peer, this may be the wildcard.
+pub fn parse_listen(text: &str) -> Result<SocketAddr, NetError> {
+    text.parse().or_else(|_| text.parse().map(ConnectionManagerId::addr))
 }

@@ -1,0 +1,319 @@
+//! What an engine calls.
+
+use std::fmt;
+use std::io::Read;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+
+use super::cluster::Cluster;
+use super::node::{Node, Origin};
+use super::worker::BlockManagerWorker;
+use super::{BlockClient, Config, Error, FetchConfig, Fetcher, Master, PutReport};
+use crate::block::{BlockId, BlockSelector, BlockStatus, StorageLevel};
+use crate::master::RemoteMaster;
+use crate::net::{ConnectionManager, ConnectionManagerId, NetError, Promise};
+use crate::store::{
+    BlockStore, BlockValue, Content, FileSegment, Found, ShuffleWriter, StoreConfig, StoreError,
+    StoreStats, ValueType,
+};
+use crate::wire::Dialect;
+
+/// Below this, ordinary traffic would be refused for lack of room.
+const SMALLEST_TRANSIT_BUDGET: u64 = 16 << 20;
+
+/// One node: it keeps blocks, serves them to its peers, replicates them and finds them elsewhere.
+///
+/// Share it between threads by reference or in an `Arc`. Dropping it shuts it down, and its blocks
+/// go with it.
+///
+/// ```
+/// use blockwire::{BlockId, BlockManager, Config, StorageLevel};
+///
+/// let (a, b) = (BlockManager::start(Config::default())?, BlockManager::start(Config::default())?);
+/// let id = BlockId::rdd(0, 0);
+/// a.put(&id, "partition", StorageLevel::MEMORY_AND_DISK_SER)?;
+/// assert_eq!(b.client().get(a.id(), &id)?.unwrap(), "partition");
+/// # Ok::<(), blockwire::Error>(())
+/// ```
+pub struct BlockManager<Mode = Online> {
+    node: Arc<Node>,
+    /// Present exactly when the mode is [`Online`].
+    connections: Option<ConnectionManager>,
+    mode: PhantomData<Mode>,
+}
+
+/// The mode of a [`BlockManager`] that listens.
+#[derive(Debug)]
+pub enum Online {}
+
+/// The mode of a [`BlockManager`] that has no socket and no thread.
+#[derive(Debug)]
+pub enum Offline {}
+
+impl BlockManager<Offline> {
+    /// The stores alone.
+    pub fn local(config: StoreConfig) -> Result<Self, Error> {
+        let node = Arc::new(Node { store: BlockStore::open(&config)?, cluster: None });
+        Ok(Self { node, connections: None, mode: PhantomData })
+    }
+}
+
+impl BlockManager<Online> {
+    /// Opens the stores, listens, and registers with the master if there is one and it answers.
+    /// If it does not, the node carries on and keeps trying.
+    pub fn start(mut config: Config) -> Result<Self, Error> {
+        let store = BlockStore::open(&config.store)?;
+        // A block that just fits in memory must fit in transit with its framing.
+        let transit =
+            store.stats().memory_budget.max(SMALLEST_TRANSIT_BUDGET).saturating_add(64 << 10);
+        config.net.limits.transit_bytes.get_or_insert(transit.try_into().unwrap_or(usize::MAX));
+        let connections = ConnectionManager::start(config.net.clone())?;
+
+        let master = config.master.clone().map(|master| match master {
+            Master::InProcess(master) => master,
+            Master::Remote(peer) => {
+                connections.set_dialect(peer, Dialect::V1_1);
+                let sender =
+                    connections.sender().with_ack_timeout(config.master_timeout).for_follow_ups();
+                Arc::new(RemoteMaster::new(sender, peer))
+            }
+        });
+        let join = |master| {
+            Cluster::join(
+                master,
+                Arc::clone(&store),
+                connections.id(),
+                connections.sender(),
+                &config,
+            )
+        };
+        let cluster = master
+            .map(join)
+            .transpose()
+            .map_err(|cause| NetError::Listen { addr: config.net.listen, cause: cause.into() })?;
+        let node = Arc::new(Node { store, cluster });
+        connections.set_handler(BlockManagerWorker::new(Arc::clone(&node), connections.sender()));
+        // Registering comes last: peers send replicas as soon as the master lists this node.
+        node.cluster.iter().for_each(|cluster| drop(cluster.reported().wait()));
+        Ok(Self { node, connections: Some(connections), mode: PhantomData })
+    }
+
+    /// The address at which peers reach this node.
+    pub fn id(&self) -> ConnectionManagerId {
+        self.node
+            .cluster
+            .as_ref()
+            .map_or_else(|| self.connection_manager().id(), |cluster| cluster.id())
+    }
+
+    /// The node's transport. Giving it another callback would stop the node from serving blocks.
+    pub fn connection_manager(&self) -> &ConnectionManager {
+        self.connections.as_ref().expect("an online manager has a connection manager")
+    }
+
+    /// A client for putting to and getting from particular nodes.
+    pub fn client(&self) -> BlockClient {
+        BlockClient::new(self.connection_manager().sender())
+    }
+
+    /// [`get`](Self::get) without waiting. A hit in memory is settled at once.
+    pub fn get_async(&self, id: &BlockId) -> Promise<Option<Bytes>, Error> {
+        let sender = self.connection_manager().sender();
+        let found = match self.node.store.find_now(id) {
+            Ok(None) => return self.node.or_remote(id, Ok(None)),
+            Ok(Some(Found::Memory(Content::Bytes(bytes)))) => {
+                return Promise::settled(Ok(Some(bytes)));
+            }
+            found => found.ok().flatten(),
+        };
+        let (id, node, (resolver, promise)) =
+            (id.clone(), Arc::clone(&self.node), sender.promise());
+        sender.run_on_worker(move || {
+            let local = match found {
+                Some(Found::File(mut reader)) => reader
+                    .read_all()
+                    .map(Some)
+                    .or_else(|e| if reader.is_gone() { Ok(None) } else { Err(e) }),
+                _ => node.store.get_bytes(&id),
+            };
+            node.or_remote(&id, local).then(|result| resolver.settle(result));
+        });
+        promise
+    }
+
+    /// Fetches `blocks`, each given as its node, its id and its approximate size. This node's own
+    /// are read directly. A block that fails is looked for among its replicas.
+    pub fn fetch(
+        &self,
+        blocks: impl IntoIterator<Item = (ConnectionManagerId, BlockId, u64)>,
+        config: FetchConfig,
+    ) -> Fetcher {
+        Fetcher::start(Arc::clone(&self.node), self.client(), self.id(), blocks, config)
+    }
+}
+
+impl<Mode> BlockManager<Mode> {
+    /// Stores a block here, and on other nodes if the level says so. When it returns, the master
+    /// knows. Blocks are immutable: if the name is taken, nothing changes and the report says so.
+    ///
+    /// `data` is kept as it is, so a small slice of a large buffer keeps all of that alive.
+    pub fn put(
+        &self,
+        id: &BlockId,
+        data: impl Into<Bytes>,
+        level: StorageLevel,
+    ) -> Result<PutReport, Error> {
+        self.put_async(id, data, level).wait()
+    }
+
+    /// Like [`put`](Self::put), but returns after the local write. The promise is of the replicas
+    /// and the master's ack.
+    pub fn put_async(
+        &self,
+        id: &BlockId,
+        data: impl Into<Bytes>,
+        level: StorageLevel,
+    ) -> Promise<PutReport, Error> {
+        let started = self.node.put(id, Content::Bytes(data.into()), level, None, Origin::Caller);
+        started.unwrap_or_else(|cause| Promise::settled(Err(cause.into())))
+    }
+
+    /// Stores a typed value. At a deserialized level it is shared, not encoded. See [`BlockValue`].
+    pub fn put_value<T: BlockValue>(
+        &self,
+        id: &BlockId,
+        value: Arc<T>,
+        level: StorageLevel,
+    ) -> Result<PutReport, Error> {
+        let value = Content::of_value(value);
+        let content =
+            if level.is_deserialized() { value } else { Content::Bytes(value.into_bytes(id)?) };
+        self.node.put(id, content, level, Some(ValueType::of::<T>()), Origin::Caller)?.wait()
+    }
+
+    /// Stores all that `source` yields. Unless the level allows only memory, it goes straight to a
+    /// file, so it may be of any size.
+    pub fn put_stream(
+        &self,
+        id: &BlockId,
+        mut source: impl Read,
+        level: StorageLevel,
+    ) -> Result<PutReport, Error> {
+        if level.uses_memory() && !level.uses_disk() {
+            let (mut data, enough) = (Vec::new(), self.stats().memory_budget.saturating_add(1));
+            let read = source.by_ref().take(enough).read_to_end(&mut data);
+            read.map_err(|cause| StoreError::Encode { id: id.clone(), cause: cause.into() })?;
+            return self.put(id, data.into_boxed_slice(), level);
+        }
+        let mut writer = self.node.store.writer(id.clone(), level)?;
+        writer.write_from(source)?;
+        self.node.finish_streamed(id, level, writer)?.wait()
+    }
+
+    /// A writer for the output of one map task. See [`ShuffleWriter`].
+    pub fn shuffle_writer(&self, shuffle: u32, map: u32, reducers: u32) -> ShuffleWriter {
+        self.node.store.shuffle_writer(shuffle, map, reducers)
+    }
+
+    /// A block from this node, or else from any that holds it. `None` means that nobody has it, and
+    /// [`Error::Unreachable`] that those who do could not deliver. It waits for a put in progress.
+    pub fn get(&self, id: &BlockId) -> Result<Option<Bytes>, Error> {
+        match self.node.store.get_bytes(id) {
+            Ok(Some(bytes)) => Ok(Some(bytes)),
+            local => self.node.or_remote(id, local).wait(),
+        }
+    }
+
+    /// A block from this node only.
+    pub fn get_local(&self, id: &BlockId) -> Result<Option<Bytes>, Error> {
+        Ok(self.node.store.get_bytes(id)?)
+    }
+
+    /// Like [`get`](Self::get), as a typed value. Bytes are decoded, and a value is shared.
+    pub fn get_value<T: BlockValue>(&self, id: &BlockId) -> Result<Option<Arc<T>>, Error> {
+        let remote = match self.node.store.get_value(id) {
+            Ok(Some(value)) => return Ok(Some(value)),
+            local => self.node.or_remote(id, local.map(|_| None)).wait()?,
+        };
+        Ok(remote.map(|bytes| Content::Bytes(bytes).into_value(id)).transpose()?)
+    }
+
+    /// A block from this node as a stream, for one that is too large to hold. It is not cached.
+    pub fn get_stream(&self, id: &BlockId) -> Result<Option<impl Read + Send + use<Mode>>, Error> {
+        let open = |found| -> Result<Box<dyn Read + Send>, StoreError> {
+            Ok(match found {
+                Found::Memory(content) => Box::new(content.into_bytes(id)?.reader()),
+                Found::File(reader) => Box::new(reader),
+            })
+        };
+        Ok(self.node.store.find(id, &mut |_| false)?.map(open).transpose()?)
+    }
+
+    /// Whether this node holds the block. Unlike a get, it does not count as a use.
+    pub fn contains(&self, id: &BlockId) -> bool {
+        self.status(id).is_some()
+    }
+
+    /// Where this node keeps the block.
+    pub fn status(&self, id: &BlockId) -> Option<BlockStatus> {
+        self.node.store.describe(id).map(|(_, status)| status)
+    }
+
+    /// Every block of this node, in no order.
+    pub fn list(&self) -> Vec<(BlockId, BlockStatus)> {
+        self.node.store.list()
+    }
+
+    /// Where the block lies in a file of this node, if it does.
+    pub fn file_segment(&self, id: &BlockId) -> Option<FileSegment> {
+        self.node.store.file_segment(id)
+    }
+
+    /// Removes a block, or those of an RDD, broadcast or shuffle, from this node. Says how many went.
+    pub fn remove_local(&self, blocks: impl Into<BlockSelector>) -> usize {
+        let (count, reported) = self.node.remove(&blocks.into());
+        let _ = reported.wait();
+        count
+    }
+
+    /// Removes blocks from this node and every other. Says how many copies went.
+    pub fn remove(&self, blocks: impl Into<BlockSelector>) -> Result<usize, Error> {
+        let blocks = blocks.into();
+        let here = self.remove_local(blocks.clone());
+        let elsewhere = self
+            .node
+            .cluster
+            .as_ref()
+            .map_or(Ok(0), |cluster| cluster.remove_everywhere(blocks))?;
+        Ok(here.saturating_add(elsewhere))
+    }
+
+    /// What the stores hold and have done.
+    pub fn stats(&self) -> StoreStats {
+        self.node.store.stats()
+    }
+
+    /// Leaves the cluster, settles every promise, joins every thread and deletes the node's files.
+    pub fn shutdown(&self) {
+        self.node.cluster.iter().for_each(|cluster| cluster.leave());
+        self.connections.iter().for_each(ConnectionManager::shutdown);
+        self.node.cluster.iter().for_each(|cluster| cluster.join_threads());
+        self.node.store.close();
+    }
+}
+
+impl<Mode> Drop for BlockManager<Mode> {
+    fn drop(&mut self) {
+        self.shutdown();
+    }
+}
+
+impl<Mode> fmt::Debug for BlockManager<Mode> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BlockManager")
+            .field("connections", &self.connections)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,51 @@
+//! Putting a block to another node.
+
+use bytes::Bytes;
+
+use super::{BlockClient, Exchange};
+use crate::block::{BlockId, StorageLevel};
+use crate::manager::Error;
+use crate::manager::protocol::record_body;
+use crate::net::{Body, ConnectionManagerId, NetError, Resolver};
+use crate::wire::{PutResult, RecordKind, decode_records};
+
+/// What a node says of a put that it accepted. Spark says nothing, which reads as all being well.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PutReceipt {
+    /// The node already held other bytes under this name, and kept them.
+    pub other_bytes_held: bool,
+    /// How many nodes hold the block. It is below the level's factor if peers were lacking.
+    pub copies: u8,
+}
+
+pub(super) struct Put<F> {
+    pub id: BlockId,
+    pub data: F,
+    pub level: StorageLevel,
+    pub resolver: Resolver<PutReceipt, Error>,
+}
+
+impl<F: Fn() -> Body + Send + 'static> Exchange for Put<F> {
+    fn request(&self) -> Body {
+        record_body(RecordKind::Put(self.level.into()), &self.id, (self.data)())
+    }
+
+    fn finish(self, _: BlockClient, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) {
+        let read = |ack| {
+            let mut receipt =
+                PutReceipt { other_bytes_held: false, copies: self.level.replication() };
+            for record in decode_records(ack) {
+                let record = record.map_err(|cause| Error::BadReply { peer, cause })?;
+                if let Some(PutResult { other_bytes_held, copies, .. }) =
+                    PutResult::from_record(&record)
+                {
+                    receipt = PutReceipt { other_bytes_held, copies };
+                }
+            }
+            Ok(receipt)
+        };
+        let receipt = ack.map_err(Error::Net).and_then(read);
+        self.resolver.settle(receipt);
+    }
+}

@@ -1,0 +1,229 @@
+//! Sending copies of a block to other nodes.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use log::{debug, warn};
+use parking_lot::Mutex;
+
+use super::Cluster;
+use crate::block::{BlockId, StorageLevel};
+use crate::manager::node::Origin;
+use crate::manager::{BlockClient, Error, PutReceipt};
+use crate::net::{Body, ConnectionManagerId, Promise, Resolver};
+
+const PEER_LIST_LIFETIME: Duration = Duration::from_secs(1);
+/// How long a peer that failed is chosen only as a last resort.
+const DISTRUST: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub(super) struct Peers {
+    nodes: Vec<ConnectionManagerId>,
+    asked_at: Option<Instant>,
+    failed_at: HashMap<ConnectionManagerId, Instant>,
+}
+
+impl Peers {
+    /// At random among the best: one that has not failed lately, on a host that has no copy.
+    fn choose(
+        &self,
+        holders: &[ConnectionManagerId],
+        failed: &[ConnectionManagerId],
+    ) -> Option<ConnectionManagerId> {
+        let candidates =
+            self.nodes.iter().filter(|node| !holders.contains(node) && !failed.contains(node));
+        candidates.copied().min_by_key(|node| {
+            let shares_a_host = holders.iter().any(|holder| holder.addr().ip() == node.addr().ip());
+            (self.failed_at.contains_key(node), shares_a_host, fastrand::u32(..))
+        })
+    }
+}
+
+/// One block on its way to its replicas.
+struct Replication {
+    cluster: Arc<Cluster>,
+    id: BlockId,
+    level: StorageLevel,
+    data: Box<dyn Fn() -> Body + Send + Sync>,
+    began: Instant,
+    progress: Mutex<Progress>,
+}
+
+struct Progress {
+    /// The nodes that have the block or are being sent it, this one included.
+    holders: Vec<ConnectionManagerId>,
+    failed: Vec<ConnectionManagerId>,
+    /// Puts and look-ups that are out.
+    outstanding: usize,
+    has_refreshed: bool,
+    resolver: Option<Resolver<u8, Error>>,
+}
+
+impl Cluster {
+    /// The promise is of the number of copies, this node's included.
+    pub fn replicate_new(
+        self: &Arc<Self>,
+        id: &BlockId,
+        bytes: Bytes,
+        level: StorageLevel,
+        origin: Origin,
+    ) -> Promise<u8, Error> {
+        self.replicate(id, level, Vec::new(), origin, move || bytes.clone().into())
+    }
+
+    pub(super) fn replicate(
+        self: &Arc<Self>,
+        id: &BlockId,
+        level: StorageLevel,
+        mut holders: Vec<ConnectionManagerId>,
+        origin: Origin,
+        data: impl Fn() -> Body + Send + Sync + 'static,
+    ) -> Promise<u8, Error> {
+        let (resolver, promise) = self.promise();
+        holders.push(self.id());
+        let progress = Progress {
+            holders,
+            failed: Vec::new(),
+            outstanding: 0,
+            has_refreshed: false,
+            resolver: Some(resolver),
+        };
+        let (cluster, id, data, began) =
+            (Arc::clone(self), id.clone(), Box::new(data), Instant::now());
+        Arc::new(Replication { cluster, id, level, data, began, progress: Mutex::new(progress) })
+            .advance(origin);
+
+        let mut peers = self.peers.lock();
+        if peers
+            .asked_at
+            .is_some_and(|asked| began.saturating_duration_since(asked) > PEER_LIST_LIFETIME)
+        {
+            peers.asked_at = None;
+            drop(peers);
+            self.on_lookup_thread(|cluster| cluster.refresh_peers(Instant::now()));
+        }
+        promise
+    }
+
+    /// Asks the master, unless it has been asked since the list was found wanting.
+    fn refresh_peers(&self, wanted_at: Instant) {
+        if self.peers.lock().asked_at > Some(wanted_at) {
+            return;
+        }
+        let asked_at = Instant::now();
+        let nodes = self.master.nodes();
+        let mut peers = self.peers.lock();
+        peers.failed_at.retain(|_, failed| failed.elapsed() < DISTRUST);
+        peers.asked_at = Some(if nodes.is_ok() { asked_at } else { Instant::now() });
+        match nodes {
+            Ok(nodes) => peers.nodes = nodes,
+            Err(cause) => debug!("keeping the old list of peers: {cause}"),
+        }
+    }
+
+    fn replica_client(&self, origin: Origin) -> BlockClient {
+        let sender = self.client.sender().clone().with_ack_timeout(self.replication_timeout);
+        let client = BlockClient::new(sender).with_retries(0, self.replication_timeout / 2);
+        if origin == Origin::Caller { client } else { client.for_follow_ups() }
+    }
+}
+
+impl Replication {
+    /// Sends to as many peers as copies are lacking, or ends if nothing more can be done.
+    fn advance(self: Arc<Self>, origin: Origin) {
+        let mut progress = self.progress.lock();
+        let lacks_copies =
+            |progress: &Progress| progress.holders.len() < self.level.replication().into();
+        // Two silent peers in a row use the time up, so the put is answered before its sender gives up.
+        let has_time = progress.failed.is_empty()
+            || self.began.elapsed() < self.cluster.replication_timeout.saturating_mul(3) / 2;
+        let mut targets = Vec::new();
+        while has_time
+            && lacks_copies(&progress)
+            && let Some(peer) =
+                self.cluster.peers.lock().choose(&progress.holders, &progress.failed)
+        {
+            progress.holders.push(peer);
+            targets.push(peer);
+        }
+        let must_refresh = has_time
+            && lacks_copies(&progress)
+            && !std::mem::replace(&mut progress.has_refreshed, true);
+        progress.outstanding += targets.len() + usize::from(must_refresh);
+        let (is_over, copies) =
+            (progress.outstanding == 0, progress.holders.len().min(u8::MAX.into()) as u8);
+        let finished = progress.resolver.take_if(|_| is_over);
+        drop(progress);
+
+        if let Some(resolver) = finished {
+            return resolver.settle(Ok(copies));
+        }
+        for peer in targets {
+            let (source, this) = (Arc::clone(&self), Arc::clone(&self));
+            let client = self.cluster.replica_client(origin);
+            let put = client.put_streamed(
+                peer,
+                &self.id,
+                move || (source.data)(),
+                self.level.unreplicated(),
+            );
+            put.then(move |receipt| this.note_answer(peer, receipt));
+        }
+        if must_refresh {
+            let wanted_at = Instant::now();
+            Arc::clone(&self.cluster).on_lookup_thread(move |cluster| {
+                cluster.refresh_peers(wanted_at);
+                self.progress.lock().outstanding -= 1;
+                self.advance(Origin::Peer);
+            });
+        }
+    }
+
+    fn note_answer(self: Arc<Self>, peer: ConnectionManagerId, receipt: Result<PutReceipt, Error>) {
+        let is_copy = match &receipt {
+            Ok(receipt) if receipt.other_bytes_held => {
+                warn!(
+                    "cannot replicate block {}: {peer} holds other bytes under its name",
+                    self.id
+                );
+                false
+            }
+            Ok(_) => true,
+            Err(cause) => {
+                if self.cluster.peers.lock().failed_at.insert(peer, Instant::now()).is_none() {
+                    warn!("cannot replicate block {}: {cause}", self.id);
+                }
+                false
+            }
+        };
+        let mut progress = self.progress.lock();
+        progress.outstanding -= 1;
+        if !is_copy {
+            progress.holders.retain(|&holder| holder != peer);
+            progress.failed.push(peer);
+        }
+        drop(progress);
+        self.advance(Origin::Peer);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn choice_prefers_other_hosts_then_spreads_over_them() {
+        let node = |text: &str| text.parse::<ConnectionManagerId>().unwrap();
+        let [own, neighbour, far, farther] =
+            ["127.0.0.1:1", "127.0.0.1:2", "127.0.0.2:1", "127.0.0.3:1"].map(node);
+        let peers = Peers { nodes: vec![own, neighbour, far, farther], ..Peers::default() };
+        fastrand::seed(1);
+        let chosen: Vec<_> = (0..1000).flat_map(|_| peers.choose(&[own], &[])).collect();
+        let times = |node| chosen.iter().filter(|&&choice| choice == node).count();
+        assert!(times(far) > 400 && times(farther) > 400 && times(far) + times(farther) == 1000);
+        assert_eq!(peers.choose(&[own, far], &[farther]), Some(neighbour));
+        assert_eq!(peers.choose(&[own, far, neighbour], &[farther]), None);
+    }
+}

@@ -1,0 +1,58 @@
+//! Settings of a [`BlockManager`](super::BlockManager).
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::master::BlockManagerMaster;
+use crate::net::{ConnectionManagerId, NetConfig};
+use crate::store::StoreConfig;
+
+/// Everything about a node. Start from the default and set the fields you need.
+///
+/// ```
+/// let mut config = blockwire::Config::default();
+/// config.store.memory = Some(64 << 20);
+/// config.net.listen = "127.0.0.1:0".parse()?;
+/// let node = blockwire::BlockManager::start(config)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// Its memory and directories.
+    pub store: StoreConfig,
+    /// Its address, secret, timeouts and limits.
+    pub net: NetConfig,
+    /// Without a master, the default, a node neither replicates nor finds blocks elsewhere.
+    pub master: Option<Master>,
+    /// How often the master hears from an idle node. The default is 1 s.
+    pub heartbeat: Duration,
+    /// How long a remote master may take to answer. The default is 5 s.
+    pub master_timeout: Duration,
+    /// How long a peer may take to ack a replica before another is tried. It is far below the ack
+    /// timeout, so that a stalled replica is not mistaken for a stalled node. The default is 10 s.
+    pub replication_timeout: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            store: StoreConfig::default(),
+            net: NetConfig::default(),
+            master: None,
+            heartbeat: Duration::from_secs(1),
+            master_timeout: Duration::from_secs(5),
+            replication_timeout: Duration::from_secs(10),
+        }
+    }
+}
+
+/// Where a node's master is.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Master {
+    /// At this address, as `blockwire master` or a [`MasterServer`](crate::master::MasterServer).
+    Remote(ConnectionManagerId),
+    /// In this process: a [`LocalMaster`](crate::LocalMaster), or the engine's own.
+    InProcess(Arc<dyn BlockManagerMaster>),
+}

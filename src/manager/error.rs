@@ -1,0 +1,57 @@
+//! What can go wrong with a block.
+
+use crate::block::{BlockId, EmptyBlockName, LevelError};
+use crate::master::MasterError;
+use crate::net::{ConnectionManagerId, NetError};
+use crate::store::StoreError;
+use crate::wire::RecordError;
+use crate::wire::control::ControlError;
+
+/// Why a block operation failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the variants describe their fields")]
+pub enum Error {
+    /// This node's own stores failed.
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    /// A peer could not be reached, or answered with an error.
+    #[error(transparent)]
+    Net(#[from] NetError),
+    /// The master gave no answer.
+    #[error(transparent)]
+    Master(#[from] MasterError),
+    /// A level was invalid.
+    #[error(transparent)]
+    Level(#[from] LevelError),
+    /// A name was empty.
+    #[error(transparent)]
+    Name(#[from] EmptyBlockName),
+    /// Nobody has the block. Calls that can say so with `None` do that instead.
+    #[error("block {id} not found")]
+    NotFound { id: BlockId },
+    /// The block may well exist, but none of the nodes that hold it delivered it.
+    #[error("cannot get block {id} from the nodes that hold it: {}", join(.failures))]
+    Unreachable { id: BlockId, failures: Vec<Error> },
+    /// A peer's ack is not a block message.
+    #[error("{peer} sent a bad reply: {cause}")]
+    BadReply { peer: ConnectionManagerId, cause: RecordError },
+    /// A peer does not know blockwire's control messages. Spark has none.
+    #[error("{peer} does not answer as a blockwire node: {cause}")]
+    NotANode { peer: ConnectionManagerId, cause: ControlError },
+}
+
+impl Error {
+    /// Whether the same call may succeed later.
+    pub fn is_retryable(&self) -> bool {
+        match self {
+            Self::Net(cause) | Self::Master(MasterError::Net(cause)) => cause.is_retryable(),
+            Self::Unreachable { failures, .. } => failures.iter().any(Self::is_retryable),
+            _ => false,
+        }
+    }
+}
+
+fn join(failures: &[Error]) -> String {
+    failures.iter().map(Error::to_string).collect::<Vec<_>>().join("; ")
+}

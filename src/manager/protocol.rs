@@ -1,0 +1,47 @@
+//! What the client and the worker both need to know of their messages.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::block::{BlockId, BlockSelector};
+use crate::net::{Body, NetStats};
+use crate::store::StoreStats;
+use crate::wire::{RecordHead, RecordKind};
+
+/// The control messages that a node answers.
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+pub(super) enum NodeCall {
+    Status,
+    Remove { blocks: BlockSelector },
+}
+
+/// A node's counters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NodeStatus {
+    /// What it holds.
+    pub store: StoreStats,
+    /// What it has sent and received.
+    pub traffic: NetStats,
+}
+
+/// One record, whose data is not copied.
+pub(super) fn record_body(kind: RecordKind, id: &BlockId, data: Body) -> Body {
+    let head = RecordHead { kind, id: id.clone(), data_len: data.len() as usize };
+    let mut encoded = Vec::with_capacity(head.encoded_len());
+    head.encode(&mut encoded);
+    let mut body = Body::from(encoded);
+    body.append(data);
+    body
+}
+
+/// `data` in a buffer that holds little else, given the size of the message that it came in.
+/// Otherwise keeping one block would keep the whole message.
+pub(super) fn unpinned(data: Bytes, message_size: usize) -> Bytes {
+    if message_size - data.len() <= 128 + data.len() / 256 {
+        data
+    } else {
+        Bytes::copy_from_slice(&data)
+    }
+}

@@ -1,0 +1,247 @@
+//! Serving block messages.
+
+mod reply;
+mod spool;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use self::reply::{PinnedBytes, Reply};
+use self::spool::PutSpool;
+use super::node::{Node, Origin};
+use super::protocol::{NodeCall, unpinned};
+use super::{Error, NodeStatus, PutReport};
+use crate::block::{BlockId, StorageLevel};
+use crate::net::{
+    Body, Handler, Limits, MessageSender, Promise, Refusal, Request, Responder, Spool,
+};
+use crate::store::{Content, Prior, StoreError};
+use crate::wire::{
+    Dialect, PutResult, Record, RecordHead, RecordKind, control, decode_records, encode_records,
+};
+
+/// A larger put could evict so many blocks that the loop would notice.
+const LARGEST_PUT_ON_LOOP: usize = 8 << 20;
+/// Parsing JSON takes several times its size.
+const LARGEST_CONTROL_MESSAGE: usize = 64 << 10;
+
+/// The connection manager's callback. What needs neither the disk nor another node is answered on
+/// the loop, and the rest on a worker.
+pub(super) struct BlockManagerWorker {
+    node: Arc<Node>,
+    sender: MessageSender,
+    pinned: PinnedBytes,
+}
+
+/// A put that is stored here, and may still be on its way to replicas and the master.
+struct StartedPut {
+    id: BlockId,
+    level: StorageLevel,
+    report: Promise<PutReport, Error>,
+}
+
+impl Handler for BlockManagerWorker {
+    fn answer_on_loop(&self, request: &Request) -> Option<Result<Body, Refusal>> {
+        if request.body.is_empty() {
+            return Some(Ok(Body::default()));
+        }
+        let RecordHead { kind, id, data_len } =
+            self.sole_record(&request.body, request.body.len())?;
+        match kind {
+            RecordKind::Get => {
+                let mut reply = Reply::new(request.dialect);
+                Some(
+                    reply
+                        .add(&id, self.node.store.find_now(&id).ok()?)
+                        .and_then(|()| reply.into_body()),
+                )
+            }
+            RecordKind::Put(level)
+                if self.node.cluster.is_none() && data_len <= LARGEST_PUT_ON_LOOP =>
+            {
+                let level =
+                    StorageLevel::try_from(level).ok().filter(|level| level.replication() == 1)?;
+                let data = unpinned(
+                    request.body.slice(request.body.len() - data_len..),
+                    request.body.len(),
+                );
+                self.node.store.put_now(&id, data, level).then(|| Ok(Body::default()))
+            }
+            _ => None,
+        }
+    }
+
+    fn handle(&self, request: Request, responder: Responder) {
+        let size = request.body.len();
+        match self.parse(request.body.clone()) {
+            Ok(records) if records.first().is_some_and(|first| first.kind == control::KIND) => {
+                self.control(request.body, responder)
+            }
+            Ok(records) => match self.run(records, size, request.dialect) {
+                Ok((gots, puts)) => answer_once_complete(gots, puts, responder),
+                Err(refusal) => responder.answer(Err(refusal)),
+            },
+            Err(refusal) => responder.answer(Err(refusal)),
+        }
+    }
+
+    fn spool(&self, start: &[u8], size: usize) -> Result<Option<Box<dyn Spool>>, Refusal> {
+        let Some(RecordHead { kind: RecordKind::Put(level), id, data_len }) =
+            self.sole_record(start, size)
+        else {
+            return Ok(None);
+        };
+        let level = StorageLevel::try_from(level)?;
+        if level.uses_memory() && !level.uses_disk() {
+            let (size, budget) = (data_len as u64, self.node.store.stats().memory_budget);
+            return if size > budget {
+                Err(StoreError::TooLarge { id, size, budget }.into())
+            } else {
+                Ok(None)
+            };
+        }
+        if level.uses_memory() && size <= self.limits().transit_per_connection() / 4 {
+            return Ok(None);
+        }
+        Ok(Some(Box::new(PutSpool::new(Arc::clone(&self.node), id, level, size - data_len)?)))
+    }
+}
+
+impl BlockManagerWorker {
+    pub fn new(node: Arc<Node>, sender: MessageSender) -> Self {
+        Self { node, pinned: PinnedBytes::new(sender.config().limits.transit() as u64 / 4), sender }
+    }
+
+    fn limits(&self) -> &Limits {
+        &self.sender.config().limits
+    }
+
+    /// The head of the only record in a well-formed message of `size` bytes that begins with `start`.
+    fn sole_record(&self, start: &[u8], size: usize) -> Option<RecordHead> {
+        // Anything past the longest head allowed is not worth decoding on the loop.
+        let start = &start
+            [..start.len().min(self.limits().name_length.saturating_mul(2).saturating_add(24))];
+        let mut rest = start;
+        let head = RecordHead::decode(&mut rest).ok()?;
+        (start.len() - rest.len() + head.data_len == size && self.check_name(&head.id).is_ok())
+            .then_some(head)
+    }
+
+    fn check_name(&self, id: &BlockId) -> Result<(), Refusal> {
+        let limit = self.limits().name_length;
+        let is_too_long = id.name().len() > limit && id.name().encode_utf16().count() > limit;
+        if is_too_long {
+            Err(format!("a block name is over the limit of {limit} characters").into())
+        } else {
+            Ok(())
+        }
+    }
+
+    fn parse(&self, body: Bytes) -> Result<Vec<Record>, Refusal> {
+        let limit = self.limits().records_per_batch;
+        let check = |(position, record): (usize, Result<Record, _>)| match record? {
+            _ if position >= limit => {
+                Err(format!("a message is over the limit of {limit} records").into())
+            }
+            record => self.check_name(&record.id).map(|()| record),
+        };
+        decode_records(body).enumerate().map(check).collect()
+    }
+
+    /// Returns the reply to the Gets, if there were any, and the Puts.
+    fn run(
+        &self,
+        records: Vec<Record>,
+        message_size: usize,
+        dialect: Dialect,
+    ) -> Result<(Option<Body>, Vec<StartedPut>), Refusal> {
+        let gets = || {
+            records.iter().filter(|record| record.kind == RecordKind::Get).map(|record| &record.id)
+        };
+        let mut reply = gets().next().map(|_| Reply::new(dialect));
+        reply::check_size(gets(), &self.node.store, self.limits())?;
+        let mut puts = Vec::new();
+        for Record { kind, id, data } in records {
+            match (kind, &mut reply) {
+                (RecordKind::Get, Some(reply)) => {
+                    reply.find_and_add(&id, &self.node.store, &self.pinned)?
+                }
+                (RecordKind::Put(level), reply)
+                    if !reply.as_ref().is_some_and(Reply::has_failed) =>
+                {
+                    let (level, content) =
+                        (level.try_into()?, Content::Bytes(unpinned(data, message_size)));
+                    puts.push(StartedPut {
+                        report: self.node.put(&id, content, level, None, Origin::Peer)?,
+                        id,
+                        level,
+                    });
+                }
+                _ => {}
+            }
+        }
+        Ok((reply.map(Reply::into_body).transpose()?, puts))
+    }
+
+    fn control(&self, body: Bytes, responder: Responder) {
+        if body.len() > LARGEST_CONTROL_MESSAGE {
+            return responder.answer(Err("a control message is over the limit of 64 KiB".into()));
+        }
+        match control::decode(body) {
+            Ok(NodeCall::Status) => {
+                responder.reply(control::encode(&NodeStatus {
+                    store: self.node.store.stats(),
+                    traffic: self.sender.stats(),
+                }));
+            }
+            Ok(NodeCall::Remove { blocks }) => {
+                let (count, reported) = self.node.remove(&blocks);
+                reported.then(move |_| responder.reply(control::encode(&count)));
+            }
+            Err(cause) => {
+                responder.answer(Err(format!("this is a node, not a master: {cause}").into()))
+            }
+        }
+    }
+}
+
+/// No worker waits for the replicas or the master: whoever completes the last put answers.
+fn answer_once_complete(gots: Option<Body>, puts: Vec<StartedPut>, responder: Responder) {
+    fn carry_on(
+        gots: Option<Body>,
+        mut puts: std::vec::IntoIter<StartedPut>,
+        mut results: Vec<Record>,
+        responder: Responder,
+    ) {
+        while let Some(put) = puts.next() {
+            if !put.report.is_settled() {
+                let StartedPut { id, level, report } = put;
+                return report.then(move |report| match result_record(id, level, report) {
+                    Ok(result) => {
+                        carry_on(gots, puts, results.into_iter().chain(result).collect(), responder)
+                    }
+                    Err(cause) => responder.answer(Err(cause.into())),
+                });
+            }
+            match result_record(put.id, put.level, put.report.wait()) {
+                Ok(result) => results.extend(result),
+                Err(cause) => return responder.answer(Err(cause.into())),
+            }
+        }
+        // Spark reads the ack of a Get, and would not know a result record.
+        responder.reply(gots.unwrap_or_else(|| encode_records(&results).into()));
+    }
+    carry_on(gots, puts.into_iter(), Vec::new(), responder);
+}
+
+fn result_record(
+    id: BlockId,
+    level: StorageLevel,
+    report: Result<PutReport, Error>,
+) -> Result<Option<Record>, Error> {
+    let PutReport { prior, copies, .. } = report?;
+    let other_bytes_held = prior == Prior::OtherBytes;
+    Ok((other_bytes_held || copies < level.replication())
+        .then(|| PutResult { id, other_bytes_held, copies }.to_record()))
+}

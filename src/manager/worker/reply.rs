@@ -1,0 +1,183 @@
+//! The answer to a message's Gets.
+
+use std::fmt::Write;
+use std::io::{self, Read};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use bytes::Bytes;
+use foldhash::HashMap;
+
+use crate::block::BlockId;
+use crate::manager::protocol::record_body;
+use crate::net::{Body, Limits, NetError, Refusal};
+use crate::store::{BlockReader, BlockStore, Content, Found, StoreError};
+use crate::wire::{Absence, Dialect, RecordHead, RecordKind};
+
+/// A client asks again for the blocks that an error does not name.
+const LONGEST_ERROR: usize = 256 << 10;
+
+pub(super) struct Reply {
+    dialect: Dialect,
+    gots: Body,
+    /// A line for each block that fails the request.
+    absences: String,
+    /// So that a value named many times is encoded once.
+    encoded: Option<HashMap<BlockId, Bytes>>,
+}
+
+impl Reply {
+    pub fn new(dialect: Dialect) -> Self {
+        Self { dialect, gots: Body::default(), absences: String::new(), encoded: None }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        !self.absences.is_empty()
+    }
+
+    /// May wait for the disk.
+    pub fn find_and_add(
+        &mut self,
+        id: &BlockId,
+        store: &Arc<BlockStore>,
+        pinned: &PinnedBytes,
+    ) -> Result<(), Refusal> {
+        let mut pin = None;
+        let mut may_cache = |size| {
+            pin = pinned.pin(size).filter(|_| !self.has_failed());
+            pin.is_some()
+        };
+        match (store.find(id, &mut may_cache), pin) {
+            (Ok(Some(Found::Memory(Content::Bytes(bytes)))), Some(pin)) => self.add(
+                id,
+                Some(Found::Memory(Content::Bytes(Bytes::from_owner(Pinned { bytes, _pin: pin })))),
+            ),
+            (Ok(found), _) => self.add(id, found),
+            (Err(StoreError::Lost { cause, .. }), _) => {
+                self.note_absence(id, Some(&cause.to_string()));
+                Ok(())
+            }
+            (Err(other), _) => Err(other.into()),
+        }
+    }
+
+    pub fn add(&mut self, id: &BlockId, found: Option<Found>) -> Result<(), Refusal> {
+        let data = match found {
+            None => {
+                self.note_absence(id, None);
+                return Ok(());
+            }
+            Some(_) if self.has_failed() => return Ok(()),
+            Some(Found::Memory(Content::Bytes(bytes))) => bytes.into(),
+            Some(Found::Memory(value)) => {
+                let encoded = self.encoded.get_or_insert_default();
+                let bytes = encoded.get(id).cloned().map_or_else(|| value.into_bytes(id), Ok)?;
+                encoded.entry(id.clone()).or_insert(bytes).clone().into()
+            }
+            Some(Found::File(reader)) => {
+                let len = reader.len();
+                Body::from_reader(LossAsAbsence(reader), len)
+            }
+        };
+        self.gots.append(record_body(RecordKind::Got, id, data));
+        Ok(())
+    }
+
+    pub fn into_body(self) -> Result<Body, Refusal> {
+        if self.has_failed() { Err(self.absences.into()) } else { Ok(self.gots) }
+    }
+
+    /// Dialect 1.0 leaves a block out, but Spark's reducer would wait for a shuffle block for ever.
+    fn note_absence(&mut self, id: &BlockId, cause: Option<&str>) {
+        if (self.dialect.has_error_acks() || id.shuffle_id().is_some())
+            && self.absences.len() < LONGEST_ERROR
+        {
+            let _ = writeln!(self.absences, "{}", Absence { name: &id.to_string(), cause });
+        }
+    }
+}
+
+/// Refuses, before anything is read, a request whose answer could not be sent.
+pub(super) fn check_size<'a>(
+    ids: impl Iterator<Item = &'a BlockId>,
+    store: &BlockStore,
+    limits: &Limits,
+) -> Result<(), NetError> {
+    let record_size = |id: &BlockId| {
+        let (_, status) = store.describe(id)?;
+        let head = RecordHead { kind: RecordKind::Got, id: id.clone(), data_len: 0 };
+        Some(
+            status
+                .disk
+                .or(status.off_heap)
+                .or(status.memory)?
+                .saturating_add(head.encoded_len() as u64),
+        )
+    };
+    let (size, limit) =
+        (ids.filter_map(record_size).fold(0, u64::saturating_add), limits.largest_message());
+    if size > limit as u64 { Err(NetError::TooLarge { size, limit }) } else { Ok(()) }
+}
+
+/// Words a failure in the middle of a reply so that the client knows which block it is about.
+struct LossAsAbsence(BlockReader);
+
+impl Read for LossAsAbsence {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read_into(buffer).map_err(|error| match error {
+            StoreError::Lost { id, cause } => {
+                let cause = (!self.0.is_gone()).then(|| cause.to_string());
+                io::Error::other(
+                    Absence { name: &id.to_string(), cause: cause.as_deref() }.to_string(),
+                )
+            }
+            other => io::Error::other(other),
+        })
+    }
+}
+
+/// Blocks that were read into memory for replies which have not gone out yet.
+///
+/// Such a reply keeps its block alive after the next read has evicted it. Past a limit, blocks are
+/// streamed from disk and not cached, so that a run of gets cannot pile them up.
+pub(super) struct PinnedBytes {
+    total: Arc<AtomicU64>,
+    limit: u64,
+}
+
+struct Pin {
+    total: Arc<AtomicU64>,
+    size: u64,
+}
+
+struct Pinned {
+    bytes: Bytes,
+    _pin: Pin,
+}
+
+impl PinnedBytes {
+    pub fn new(limit: u64) -> Self {
+        Self { total: Arc::default(), limit }
+    }
+
+    fn pin(&self, size: u64) -> Option<Pin> {
+        let within_limit =
+            |total| (total == 0 || total + size <= self.limit).then_some(total + size);
+        self.total
+            .try_update(Relaxed, Relaxed, within_limit)
+            .ok()
+            .map(|_| Pin { total: Arc::clone(&self.total), size })
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.size, Relaxed);
+    }
+}
+
+impl AsRef<[u8]> for Pinned {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}

@@ -1,0 +1,26 @@
+//! The control messages that a master answers.
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+
+use super::BlockReport;
+use crate::block::{BlockId, BlockSelector};
+
+/// The blocks in one call. Longer lists are split.
+pub(super) const BLOCKS_PER_CALL: usize = 2048;
+/// Room for that many of the longest names, with every character escaped.
+pub(super) const LARGEST_CALL: usize = 16 << 20;
+
+/// A call names no node. The master takes the address that it came from, so that nobody can
+/// register a third host for the cluster to dial.
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "op", content = "blocks", rename_all = "snake_case")]
+pub(super) enum Call<'a> {
+    Register,
+    Unregister,
+    Report(Cow<'a, [BlockReport]>),
+    Locations(Cow<'a, [BlockId]>),
+    Holders(Cow<'a, BlockSelector>),
+    Nodes,
+}

@@ -1,0 +1,122 @@
+//! What can go wrong between nodes.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::ConnectionManagerId;
+use crate::printable;
+use crate::wire::Dialect;
+use crate::wire::sasl::SaslError;
+
+/// Why a message got no ack, or a node could not start.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the variants describe their fields")]
+pub enum NetError {
+    /// The peer could not be dialled, so it has none of the message.
+    #[error("cannot connect to {peer}: {cause}")]
+    Connect { peer: ConnectionManagerId, cause: Arc<io::Error> },
+    /// A connection with the peer ended before the ack came. The request may have run.
+    #[error("lost the connection to {peer}: {cause}{}", loss_hint(*.dialect, *.dialled_back))]
+    ConnectionLost {
+        peer: ConnectionManagerId,
+        cause: Arc<io::Error>,
+        dialect: Dialect,
+        dialled_back: bool,
+    },
+    /// No ack came in time. The request may have run, or may yet.
+    #[error("no answer from {peer} within {after:?}{}", if *.dialled_back { "" } else { NEVER_DIALLED_BACK })]
+    Timeout { peer: ConnectionManagerId, after: Duration, dialled_back: bool },
+    /// The peer answered that the request failed.
+    #[error("{peer} answered with an error: {}", first_line(.text))]
+    Remote { peer: ConnectionManagerId, text: String },
+    /// The peer had no room for the request, and did not run it.
+    #[error("{peer} is busy: {}", first_line(.text))]
+    Busy { peer: ConnectionManagerId, text: String },
+    /// The login failed, so the peer has none of the message.
+    #[error("cannot log in to {peer}: {cause}")]
+    Login { peer: ConnectionManagerId, cause: LoginFailure },
+    /// The message or its ack is over the size limit.
+    #[error("a message of {size} bytes is over the limit of {limit}: split it into smaller ones")]
+    TooLarge { size: u64, limit: usize },
+    /// The reader behind a streamed [`Body`](super::Body) failed.
+    #[error("cannot read the message to send: {0}")]
+    Body(Arc<io::Error>),
+    /// Too many requests are waiting for acks, and this sender does not wait for room.
+    #[error("too many requests are waiting for acks: wait for some of them, then send again")]
+    QueueFull,
+    /// The connection manager has shut down.
+    #[error("the connection manager has shut down")]
+    Shutdown,
+    /// Waiting here would stop the loop that settles the promise.
+    #[error("cannot wait for a promise on the event loop's thread: give it a callback instead")]
+    WaitOnLoop,
+    /// The text names no node.
+    #[error("cannot use \"{}\" as HOST:PORT: {cause}", printable(.text))]
+    Address { text: String, cause: Arc<io::Error> },
+    /// The listener or its threads could not be set up.
+    #[error("cannot listen on {addr}: {cause}")]
+    Listen { addr: SocketAddr, cause: Arc<io::Error> },
+    /// The address is beyond loopback, with neither a secret nor the `insecure` setting.
+    #[error(
+        "listening on {addr} would let anyone connect: set a secret, or opt out with `insecure`"
+    )]
+    Exposed { addr: SocketAddr },
+}
+
+/// Why a login did not succeed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum LoginFailure {
+    /// The exchange went wrong.
+    #[error(transparent)]
+    Sasl(#[from] SaslError),
+    /// Only this side has a secret.
+    #[error("this side has a secret and the peer has none")]
+    PeerHasNoSecret,
+    /// The peer tried to have us answer our own challenge.
+    #[error("the peer sent back one of our own challenges")]
+    Reflected,
+}
+
+impl NetError {
+    /// Whether sending the same message again may succeed.
+    pub fn is_retryable(&self) -> bool {
+        matches!(
+            self,
+            Self::Connect { .. }
+                | Self::ConnectionLost { .. }
+                | Self::Timeout { .. }
+                | Self::Busy { .. }
+                | Self::QueueFull
+        )
+    }
+}
+
+const NEVER_DIALLED_BACK: &str = ". It accepted the connection but never dialled back. Likely causes: a firewall or \
+    NAT keeps it from our listening port, it speaks the other dialect, or it requires a secret";
+
+fn loss_hint(dialect: Dialect, dialled_back: bool) -> &'static str {
+    match (dialect.has_error_acks(), dialled_back) {
+        (true, true) => "",
+        (true, false) => NEVER_DIALLED_BACK,
+        (false, true) => {
+            ". In dialect 1.0, that is how a node says that a request failed: its log has the cause"
+        }
+        (false, false) => {
+            ". In dialect 1.0, that is how a node says that a request failed: its log has the cause. It may also \
+             require a secret, speak the other dialect, or be kept from dialling back by a firewall or NAT"
+        }
+    }
+}
+
+/// Spark sends whole stack traces.
+fn first_line(text: &str) -> impl std::fmt::Display {
+    printable(
+        text.lines()
+            .next()
+            .map_or("(no cause given)", |line| &line[..line.floor_char_boundary(1000)]),
+    )
+}

@@ -1,0 +1,137 @@
+//! Which file holds which block, by Spark's placement.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use log::warn;
+use parking_lot::RwLock;
+
+use super::StoreError;
+use super::scratch::ScratchDir;
+use crate::block::BlockId;
+
+const SUBDIRECTORIES: usize = 64;
+/// File systems allow 255 bytes, and a shortened name needs room for its ending.
+const LONGEST_NAME: usize = 220;
+
+pub(super) struct DiskBlockManager {
+    dirs: Vec<ScratchDir>,
+    /// Held for reading while a file is made, so that none appears after the directories are deleted.
+    is_closed: RwLock<bool>,
+}
+
+impl DiskBlockManager {
+    /// Skips the roots that cannot be used, and fails only if that is all of them.
+    pub fn create(roots: &[PathBuf], lock_name: &str) -> Result<Self, StoreError> {
+        let (mut dirs, mut errors) = (Vec::new(), Vec::new());
+        for root in roots {
+            match ScratchDir::create(root, lock_name) {
+                Ok(dir) => dirs.push(dir),
+                Err(cause) => errors
+                    .push(StoreError::UnusableRoot { path: root.clone(), cause: cause.into() }),
+            }
+        }
+        let none_given = || StoreError::UnusableRoot {
+            path: PathBuf::new(),
+            cause: io::Error::other("no directory was given").into(),
+        };
+        let failure = dirs.is_empty().then(|| errors.pop().unwrap_or_else(none_given));
+        errors.iter().for_each(|error| warn!("{error}"));
+        failure.map_or(Ok(Self { dirs, is_closed: RwLock::new(false) }), Err)
+    }
+
+    pub fn directory_of(&self, name: &str) -> PathBuf {
+        let (root, subdirectory) = placement(name, self.dirs.len());
+        self.dirs[root].path().join(format!("{subdirectory:02x}"))
+    }
+
+    pub fn path_of(&self, id: &BlockId, generation: u64) -> PathBuf {
+        self.directory_of(id.name()).join(file_name(id.name(), generation))
+    }
+
+    /// Opens a file for writing. Directories are made on demand, and again if a cleaner took them.
+    pub fn create_file(&self, path: &Path) -> Result<File, StoreError> {
+        let is_closed = self.is_closed.read();
+        if *is_closed {
+            return Err(StoreError::Closed);
+        }
+        let open = || File::options().write(true).create(true).truncate(false).open(path);
+        let make_directories = || {
+            self.dirs
+                .iter()
+                .filter(|dir| path.starts_with(dir.path()))
+                .try_for_each(ScratchDir::restore)?;
+            path.parent().map_or(Ok(()), fs::create_dir_all)
+        };
+        match open() {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                make_directories().and_then(|()| open())
+            }
+            opened => opened,
+        }
+        .map_err(|cause| StoreError::from_io(path, cause))
+    }
+
+    pub fn close(&self) {
+        if !std::mem::replace(&mut *self.is_closed.write(), true) {
+            self.dirs.iter().for_each(ScratchDir::delete);
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        *self.is_closed.read()
+    }
+}
+
+impl Drop for DiskBlockManager {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+/// The root and the subdirectory, from the absolute value of Java's string hash.
+fn placement(name: &str, roots: usize) -> (usize, usize) {
+    let hash = name
+        .encode_utf16()
+        .fold(0_i32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
+    let hash = hash.checked_abs().unwrap_or(0) as usize;
+    (hash % roots, hash / roots % SUBDIRECTORIES)
+}
+
+/// The name itself where that is safe. Otherwise `%XX` escapes keep it inside its directory and
+/// apart from every other block's file and from our own.
+fn file_name(name: &str, generation: u64) -> String {
+    let is_reserved = name.starts_with('.') || name.starts_with("merged_shuffle_");
+    let mut file_name = String::new();
+    for (position, c) in name.char_indices() {
+        if file_name.len() > LONGEST_NAME {
+            return format!("{file_name}%%{generation}");
+        }
+        let may_be_folded = cfg!(target_os = "macos") && (c.is_ascii_uppercase() || !c.is_ascii());
+        if matches!(c, '/' | '%')
+            || c.is_control()
+            || may_be_folded
+            || (position == 0 && is_reserved)
+        {
+            file_name.extend(c.encode_utf8(&mut [0; 4]).bytes().map(|byte| format!("%{byte:02X}")));
+        } else {
+            file_name.push(c);
+        }
+    }
+    file_name
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unsafe_names_are_escaped_and_long_ones_shortened() {
+        assert_eq!(file_name("rdd_1_2", 9), "rdd_1_2");
+        assert_eq!(file_name("../a/%2f\0", 9), "%2E.%2Fa%2F%252f%00");
+        assert_eq!(file_name("merged_shuffle_0_0_0", 9), "%6Derged_shuffle_0_0_0");
+        let long = file_name(&"\u{85}".repeat(1000), u64::MAX);
+        assert!(long.len() <= 255 && long.ends_with("%%18446744073709551615"), "{long}");
+    }
+}

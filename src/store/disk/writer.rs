@@ -1,0 +1,116 @@
+//! Writing a block's bytes so that a failure leaves nothing behind.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use log::warn;
+
+use super::file::{Checksums, Place};
+use super::{DiskStore, SPAN, SharedFile, StoreError, StoredFile, remove_file};
+use crate::block::BlockId;
+
+/// Touches the disk only from the first write on. Dropping it uncommitted undoes its writes.
+pub(in crate::store) struct FileWriter {
+    disk: Arc<DiskStore>,
+    path: PathBuf,
+    /// The file that it appends to, unless it writes one of its own.
+    shared: Option<Arc<SharedFile>>,
+    offset: u64,
+    checksums: Checksums,
+    file: Option<File>,
+    /// Whether there is anything on disk to undo.
+    is_dirty: bool,
+    pub stays_open: bool,
+}
+
+impl FileWriter {
+    pub(super) fn aside(disk: Arc<DiskStore>, path: PathBuf) -> Self {
+        let checksums = Checksums::default();
+        Self {
+            disk,
+            path,
+            shared: None,
+            offset: 0,
+            checksums,
+            file: None,
+            is_dirty: false,
+            stays_open: true,
+        }
+    }
+
+    pub(super) fn appending(shared: Arc<SharedFile>) -> Self {
+        let mut writer = Self::aside(Arc::clone(&shared.disk), shared.path().into());
+        (writer.offset, writer.shared) = (shared.len.load(Relaxed), Some(shared));
+        writer
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<(), StoreError> {
+        let file = self.file.take().map_or_else(|| self.disk.layout.create_file(&self.path), Ok)?;
+        self.is_dirty = true;
+        self.disk.reserve(bytes.len() as u64)?;
+        let end = self.checksums.len + bytes.len() as u64;
+        // Each span is summed while the write has it in the CPU's cache.
+        let written = bytes.chunks(4 * SPAN).try_for_each(|chunk| {
+            file.write_all_at(chunk, self.offset + self.checksums.len)
+                .map(|()| self.checksums.extend(chunk))
+        });
+        self.disk.release(end - self.checksums.len);
+        self.file = Some(file).filter(|_| self.stays_open);
+        written.map_err(|cause| StoreError::from_io(&self.path, cause))
+    }
+
+    /// For reading the bytes back before they are committed.
+    pub fn written_so_far(&self) -> StoredFile {
+        StoredFile {
+            place: Place::Aside(self.path.as_path().into()),
+            offset: self.offset,
+            checksums: self.checksums.clone(),
+        }
+    }
+
+    pub fn commit(mut self, id: &BlockId, generation: u64) -> Result<Arc<StoredFile>, StoreError> {
+        let place = match self.shared.take() {
+            Some(shared) => {
+                shared.len.fetch_add(self.checksums.len, Relaxed);
+                Place::Shared(shared)
+            }
+            None => {
+                if !self.is_dirty {
+                    self.write(&[])?;
+                }
+                self.file = None;
+                self.disk
+                    .move_into_place(&self.path, id, generation)
+                    .map_err(|e| StoreError::from_io(&self.path, e))?;
+                Place::Own { generation }
+            }
+        };
+        self.is_dirty = false;
+        Ok(Arc::new(StoredFile {
+            place,
+            offset: self.offset,
+            checksums: std::mem::take(&mut self.checksums),
+        }))
+    }
+
+    fn cut_back(&self) -> io::Result<()> {
+        File::options().write(true).open(&self.path)?.set_len(self.offset)
+    }
+}
+
+impl Drop for FileWriter {
+    fn drop(&mut self) {
+        self.disk.release(self.checksums.len);
+        match self.shared {
+            _ if !self.is_dirty || self.disk.is_closed() => {}
+            None => remove_file(&self.path),
+            Some(_) => self
+                .cut_back()
+                .unwrap_or_else(|cause| warn!("cannot truncate {:?}: {cause}", self.path)),
+        }
+    }
+}

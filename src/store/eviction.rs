@@ -1,0 +1,85 @@
+//! Making room in memory, by Spark's rules.
+
+use parking_lot::MutexGuard;
+
+use super::memory::Slot;
+use super::{BlockStore, Content, Index, StoreError};
+use crate::block::{BlockId, BlockStatus};
+
+/// What making room pushed out.
+#[derive(Default)]
+pub(super) struct Evicted {
+    pub statuses: Vec<(BlockId, BlockStatus)>,
+    /// Dropping a value runs the engine's code, so these outlive the lock.
+    values: Vec<Content>,
+}
+
+/// A block on its way out of memory. It can be removed meanwhile, and its slot reused.
+struct Victim {
+    id: BlockId,
+    generation: u64,
+}
+
+impl BlockStore {
+    /// Drops `victims` from memory, oldest first. The lock is released around each disk write.
+    /// If one fails, that victim and the later ones stay.
+    pub(super) fn evict(
+        &self,
+        index: &mut MutexGuard<'_, Index>,
+        victims: Vec<Slot>,
+        evicted: &mut Evicted,
+    ) -> Result<(), StoreError> {
+        let identify = |slot| {
+            let id = index.memory.id(slot);
+            Some(Victim { id: id.clone(), generation: index.get(id)?.generation })
+        };
+        let victims: Vec<_> = victims.into_iter().filter_map(identify).collect();
+        for (position, victim) in victims.iter().enumerate() {
+            if let Err(error) = self.drop_from_memory(index, victim, evicted) {
+                for Victim { id, generation } in victims[position..].iter().rev() {
+                    if let Some(slot) = index.current(id, *generation).and_then(|entry| entry.slot)
+                    {
+                        index.memory.restore(slot);
+                    }
+                }
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether dropping this block needs neither the disk nor the engine's code.
+    pub(super) fn is_cheap_to_evict(index: &Index, slot: Slot) -> bool {
+        matches!(index.memory.peek(slot), Content::Bytes(_))
+            && index.get(index.memory.id(slot)).is_some_and(|entry| !entry.must_spill())
+    }
+
+    fn drop_from_memory(
+        &self,
+        index: &mut MutexGuard<'_, Index>,
+        victim: &Victim,
+        evicted: &mut Evicted,
+    ) -> Result<(), StoreError> {
+        let Victim { ref id, generation } = *victim;
+        let Some(entry) = index.current(id, generation) else { return Ok(()) };
+        if let Some(slot) = entry.slot.filter(|_| entry.must_spill()) {
+            let content = index.memory.peek(slot).clone();
+            let file = MutexGuard::unlocked(index, || {
+                self.disk.write(id, generation, &content.into_bytes(id)?)
+            })?;
+            if index.current(id, generation).is_none() {
+                MutexGuard::unlocked(index, || self.disk.delete(id, &file));
+                return Ok(());
+            }
+            index.attach_file(id, file);
+            index.counters.spills += 1;
+        }
+        evicted.values.extend(
+            index.detach_content(id).filter(|content| matches!(content, Content::Value { .. })),
+        );
+        index.counters.evictions += 1;
+        evicted.statuses.push((id.clone(), index.status_of(id)));
+        self.note_change(id);
+        Ok(())
+    }
+}

@@ -1,0 +1,246 @@
+//! Reading blocks: memory first, then their file.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use log::warn;
+use parking_lot::MutexGuard;
+
+use super::disk::SPAN;
+use super::eviction::Evicted;
+use super::memory::{Room, cost};
+use super::{BlockReader, BlockStore, BlockValue, Content, Entry, Index, StoreError};
+use crate::block::{BlockId, StorageLevel};
+
+/// A block, where it was found. Nothing has been read from a file yet.
+pub(crate) enum Found {
+    Memory(Content),
+    File(BlockReader),
+}
+
+/// The answer needs waiting, disk work or the engine's code.
+pub(crate) struct WouldBlock;
+
+impl Found {
+    /// The block's bytes in runs of one length, so that two blocks can be compared run by run.
+    pub(super) fn into_spans(
+        self,
+        id: &BlockId,
+    ) -> Box<dyn Iterator<Item = Result<Bytes, StoreError>>> {
+        match self {
+            Self::File(mut reader) => {
+                Box::new(std::iter::from_fn(move || reader.next_span().transpose()))
+            }
+            Self::Memory(content) => {
+                match content.into_bytes(id) {
+                    Ok(bytes) => {
+                        let starts = (0..bytes.len()).step_by(SPAN);
+                        Box::new(starts.map(move |start| {
+                            Ok(bytes.slice(start..bytes.len().min(start + SPAN)))
+                        }))
+                    }
+                    Err(error) => Box::new([Err(error)].into_iter()),
+                }
+            }
+        }
+    }
+}
+
+/// Reserved memory, and the flag that keeps other readers from caching the same block.
+struct Caching<'a> {
+    store: &'a BlockStore,
+    id: &'a BlockId,
+    generation: u64,
+    cost: u64,
+    content: Option<Content>,
+}
+
+impl Drop for Caching<'_> {
+    fn drop(&mut self) {
+        let mut index = self.store.index.lock();
+        index.memory.release(self.cost);
+        self.store.settled.notify_all();
+        if let Some(entry) = index.current(self.id, self.generation) {
+            entry.is_being_cached = false;
+            if let Some(content) = self.content.take() {
+                index.attach_content(self.id, content);
+                self.store.note_change(self.id);
+            }
+        }
+    }
+}
+
+impl BlockStore {
+    pub fn get_bytes(self: &Arc<Self>, id: &BlockId) -> Result<Option<Bytes>, StoreError> {
+        self.get_content(id, |_| Ok(()), |bytes, _| Ok(Content::Bytes(bytes)))?
+            .map(|content| content.into_bytes(id))
+            .transpose()
+    }
+
+    pub fn get_value<T: BlockValue>(
+        self: &Arc<Self>,
+        id: &BlockId,
+    ) -> Result<Option<Arc<T>>, StoreError> {
+        let check_type =
+            |entry: &Entry| entry.value_type.map_or(Ok(()), |held| held.expect::<T>(id));
+        let decode = |bytes, level: StorageLevel| match Content::Bytes(bytes) {
+            bytes if level.is_deserialized() => Ok(Content::of_value(bytes.into_value::<T>(id)?)),
+            bytes => Ok(bytes),
+        };
+        self.get_content(id, check_type, decode)?.map(|content| content.into_value(id)).transpose()
+    }
+
+    /// Finds a block to stream. One on disk is cached again first, if its level and `may_cache`
+    /// allow. That is asked with its size.
+    pub fn find(
+        self: &Arc<Self>,
+        id: &BlockId,
+        may_cache: &mut dyn FnMut(u64) -> bool,
+    ) -> Result<Option<Found>, StoreError> {
+        let (mut reader, generation) = match self.look_up(id, |_| Ok(()))? {
+            Some((Found::File(reader), generation)) => (reader, generation),
+            other => return Ok(other.map(|(found, _)| found)),
+        };
+        let wants_cache = reader.level().uses_memory() && may_cache(reader.len());
+        let outcome =
+            match wants_cache.then(|| self.begin_caching(id, generation, reader.len())).flatten() {
+                Some(mut caching) => reader.read_all().map(|bytes| {
+                    Found::Memory(caching.content.insert(Content::Bytes(bytes)).clone())
+                }),
+                None if reader.level().uses_off_heap() => match reader.open() {
+                    Ok(()) => return Ok(Some(Found::File(reader))),
+                    Err(error) => Err(error),
+                },
+                None => return Ok(Some(Found::File(reader))),
+            };
+        match outcome {
+            Err(StoreError::Lost { .. }) if reader.is_gone() => self.find(id, may_cache),
+            other => other.map(Some),
+        }
+    }
+
+    /// Like [`find`](Self::find), for the event loop.
+    pub fn find_now(self: &Arc<Self>, id: &BlockId) -> Result<Option<Found>, WouldBlock> {
+        let mut index = self.index.lock();
+        let found = match index.get(id) {
+            None => None,
+            Some(&Entry { slot: Some(slot), .. })
+                if matches!(index.memory.peek(slot), Content::Bytes(_)) =>
+            {
+                Some(Found::Memory(index.memory.get(slot).clone()))
+            }
+            Some(&Entry { file: Some(ref file), level, .. })
+                if level.uses_disk() && !level.uses_memory() =>
+            {
+                Some(Found::File(self.reader(id, level, Arc::clone(file)).map_err(|_| WouldBlock)?))
+            }
+            Some(_) => return Err(WouldBlock),
+        };
+        count_read(&mut index, found.is_some());
+        Ok(found)
+    }
+
+    /// The block as it lies, without counting as a use or changing a tier.
+    pub fn peek(self: &Arc<Self>, id: &BlockId) -> Result<Option<Found>, StoreError> {
+        let index = self.index.lock();
+        index.ready(id).map(|entry| self.peek_entry(&index, id, entry)).transpose()
+    }
+
+    pub(super) fn peek_entry(
+        self: &Arc<Self>,
+        index: &Index,
+        id: &BlockId,
+        entry: &Entry,
+    ) -> Result<Found, StoreError> {
+        Ok(match (entry.slot, &entry.file) {
+            (Some(slot), _) => Found::Memory(index.memory.peek(slot).clone()),
+            (None, Some(file)) => Found::File(self.reader(id, entry.level, Arc::clone(file))?),
+            (None, None) => unreachable!("callers wait until the put has ended"),
+        })
+    }
+
+    /// `prepare` turns the bytes of a file into what memory should hold.
+    fn get_content(
+        self: &Arc<Self>,
+        id: &BlockId,
+        check: impl Fn(&Entry) -> Result<(), StoreError>,
+        prepare: impl Fn(Bytes, StorageLevel) -> Result<Content, StoreError>,
+    ) -> Result<Option<Content>, StoreError> {
+        loop {
+            let (mut reader, generation) = match self.look_up(id, &check)? {
+                None => return Ok(None),
+                Some((Found::Memory(content), _)) => return Ok(Some(content)),
+                Some((Found::File(reader), generation)) => (reader, generation),
+            };
+            let content = match reader.read_all() {
+                Err(StoreError::Lost { .. }) if reader.is_gone() => continue,
+                bytes => prepare(bytes?, reader.level())?,
+            };
+            if reader.level().uses_memory()
+                && let Some(mut caching) = self.begin_caching(id, generation, content.size())
+            {
+                caching.content = Some(content.clone());
+            }
+            return Ok(Some(content));
+        }
+    }
+
+    /// Counts as a use. Returns the block with its generation.
+    fn look_up(
+        self: &Arc<Self>,
+        id: &BlockId,
+        check: impl Fn(&Entry) -> Result<(), StoreError>,
+    ) -> Result<Option<(Found, u64)>, StoreError> {
+        let mut index = self.index.lock();
+        loop {
+            let found = match index.get(id) {
+                None => None,
+                Some(Entry { slot: None, file: None, .. }) => {
+                    self.settled.wait(&mut index);
+                    continue;
+                }
+                Some(entry @ &Entry { slot, generation, .. }) => {
+                    check(entry)?;
+                    match slot {
+                        Some(slot) => {
+                            Some((Found::Memory(index.memory.get(slot).clone()), generation))
+                        }
+                        None => Some((self.peek_entry(&index, id, entry)?, generation)),
+                    }
+                }
+            };
+            count_read(&mut index, found.is_some());
+            return Ok(found);
+        }
+    }
+
+    /// Makes room for a block that is only on disk, if that can be done. The read succeeds either way.
+    fn begin_caching<'a>(
+        &'a self,
+        id: &'a BlockId,
+        generation: u64,
+        size: u64,
+    ) -> Option<Caching<'a>> {
+        let (cost, mut evicted) = (cost(id, size), Evicted::default());
+        let mut index = self.index.lock();
+        if !matches!(index.memory.room_for(id, cost), Room::Available) {
+            return None;
+        }
+        index
+            .current(id, generation)
+            .filter(|entry| entry.slot.is_none() && !entry.is_being_cached)?
+            .is_being_cached = true;
+        let victims = index.memory.reserve(id, cost);
+        let outcome = self.evict(&mut index, victims, &mut evicted);
+        drop(index);
+        let caching = Caching { store: self, id, generation, cost, content: None };
+        outcome
+            .inspect_err(|error| warn!("cannot make room in memory for block {id}: {error}"))
+            .ok()
+            .map(|()| caching)
+    }
+}
+
+fn count_read(index: &mut MutexGuard<'_, Index>, is_hit: bool) {
+    *if is_hit { &mut index.counters.hits } else { &mut index.counters.misses } += 1;
+}

@@ -1,0 +1,246 @@
+//! Storing blocks. The first write of a name wins.
+
+use std::io::{self, Read};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::MutexGuard;
+
+use super::disk::FileWriter;
+use super::eviction::Evicted;
+use super::memory::{Room, cost};
+use super::{BlockStore, Content, Found, Index, StoreError, StoredFile, ValueType};
+use crate::block::{BlockId, BlockStatus, StorageLevel};
+
+/// What a name held before a put. Blocks are immutable, so whatever it held stays.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Prior {
+    /// Nothing: the put stored the block.
+    Absent,
+    /// The same bytes.
+    SameBytes,
+    /// Other bytes.
+    OtherBytes,
+}
+
+pub(crate) struct Stored {
+    pub prior: Prior,
+    pub status: BlockStatus,
+    pub displaced: Vec<(BlockId, BlockStatus)>,
+}
+
+/// The outcome of trying to begin a put.
+enum Claim<'a> {
+    Vacant(MutexGuard<'a, Index>),
+    Held(Stored),
+}
+
+impl BlockStore {
+    /// `on_claimed` is called once the put is known to be the first, before its work begins.
+    pub fn put(
+        self: &Arc<Self>,
+        id: &BlockId,
+        content: Content,
+        level: StorageLevel,
+        value_type: Option<ValueType>,
+        on_claimed: Option<impl FnOnce()>,
+    ) -> Result<Stored, StoreError> {
+        let tier = self.tier(level)?;
+        let mut evicted = Evicted::default();
+        let new_bytes = || Ok(Found::Memory(content.clone()));
+        let mut index = match self.lock_if_vacant(id, new_bytes)? {
+            Claim::Vacant(index) => index,
+            Claim::Held(stored) => return Ok(stored),
+        };
+        let generation = index.claim(id, level, value_type);
+        if let Some(on_claimed) = on_claimed {
+            MutexGuard::unlocked(&mut index, on_claimed);
+        }
+        let outcome = match self.put_in_memory(&mut index, id, &content, level, &mut evicted) {
+            Ok(false) => MutexGuard::unlocked(&mut index, || {
+                tier.write(id, generation, &content.into_bytes(id)?)
+            })
+            .map(Some),
+            other => other.map(|_| None),
+        };
+        let status = self.end_put(&mut index, id, outcome)?;
+        drop(index);
+        Ok(Stored { prior: Prior::Absent, status, displaced: evicted.statuses })
+    }
+
+    /// Stores a new block if that takes no waiting and no disk work, and otherwise does nothing.
+    pub fn put_now(&self, id: &BlockId, bytes: Bytes, level: StorageLevel) -> bool {
+        let (cost, mut index) = (cost(id, bytes.len() as u64), self.index.lock());
+        if !level.uses_memory()
+            || index.get(id).is_some()
+            || !matches!(index.memory.room_for(id, cost), Room::Available)
+        {
+            return false;
+        }
+        let victims = index.memory.reserve(id, cost);
+        index.memory.release(cost);
+        if !victims.iter().all(|&slot| Self::is_cheap_to_evict(&index, slot)) {
+            victims.into_iter().rev().for_each(|slot| index.memory.restore(slot));
+            return false;
+        }
+        index.claim(id, level, None);
+        let outcome = self.evict(&mut index, victims, &mut Evicted::default());
+        let outcome = outcome.map(|()| index.attach_content(id, Content::Bytes(bytes)));
+        self.end_put(&mut index, id, outcome.map(|()| None)).is_ok()
+    }
+
+    /// Begins a block that goes straight to its file. Its name is claimed only when it is finished,
+    /// so a slow source keeps no reader waiting.
+    pub fn writer(
+        self: &Arc<Self>,
+        id: BlockId,
+        level: StorageLevel,
+    ) -> Result<BlockWriter, StoreError> {
+        let mut file = self.tier(level)?.writer(&id);
+        // A peer can begin any number of these, and must not be able to use up our descriptors.
+        file.stays_open = false;
+        Ok(BlockWriter { file, store: Arc::clone(self), id, level })
+    }
+
+    /// Returns false if the block has to go to its file instead.
+    fn put_in_memory(
+        &self,
+        index: &mut MutexGuard<'_, Index>,
+        id: &BlockId,
+        content: &Content,
+        level: StorageLevel,
+        evicted: &mut Evicted,
+    ) -> Result<bool, StoreError> {
+        if !level.uses_memory() {
+            return Ok(false);
+        }
+        let (size, budget) = (content.size(), index.memory.budget());
+        let cost = cost(id, size);
+        loop {
+            match index.memory.room_for(id, cost) {
+                Room::Available => break,
+                _ if level.uses_disk() => return Ok(false),
+                Room::Contended => self.settled.wait(index),
+                Room::Impossible if cost > budget => {
+                    return Err(StoreError::TooLarge { id: id.clone(), size, budget });
+                }
+                Room::Impossible => return Err(StoreError::NoRoom { id: id.clone() }),
+            }
+        }
+        let victims = index.memory.reserve(id, cost);
+        let outcome = self.evict(index, victims, evicted);
+        index.memory.release(cost);
+        outcome.map(|()| index.attach_content(id, content.clone())).map(|()| true)
+    }
+
+    /// Publishes a claimed block, with its file if it has one, or withdraws the claim.
+    pub(super) fn end_put(
+        &self,
+        index: &mut Index,
+        id: &BlockId,
+        outcome: Result<Option<Arc<StoredFile>>, StoreError>,
+    ) -> Result<BlockStatus, StoreError> {
+        self.settled.notify_all();
+        self.note_change(id);
+        match outcome {
+            Ok(file) => {
+                file.into_iter().for_each(|file| index.attach_file(id, file));
+                Ok(index.status_of(id))
+            }
+            Err(error) => {
+                index.remove(id);
+                Err(error)
+            }
+        }
+    }
+
+    /// Reading the block that is held both compares it and proves that it is still there.
+    fn lock_if_vacant(
+        self: &Arc<Self>,
+        id: &BlockId,
+        mut new: impl FnMut() -> Result<Found, StoreError>,
+    ) -> Result<Claim<'_>, StoreError> {
+        loop {
+            let index = self.lock_when_settled(id);
+            let Some(entry) = index.get(id) else { return Ok(Claim::Vacant(index)) };
+            let (status, held) = (index.status(entry), self.peek_entry(&index, id, entry)?);
+            drop(index);
+            let prior = match have_same_bytes(id, held, new()?) {
+                Ok(true) => Prior::SameBytes,
+                Ok(false) => Prior::OtherBytes,
+                Err(Mismatch::Held(StoreError::Lost { .. })) => continue,
+                Err(Mismatch::Held(error) | Mismatch::New(error)) => return Err(error),
+            };
+            return Ok(Claim::Held(Stored { prior, status, displaced: Vec::new() }));
+        }
+    }
+}
+
+/// Which side of a comparison could not be read.
+enum Mismatch {
+    Held(StoreError),
+    New(StoreError),
+}
+
+fn have_same_bytes(id: &BlockId, held: Found, new: Found) -> Result<bool, Mismatch> {
+    if let (
+        Found::Memory(Content::Value { value: held, .. }),
+        Found::Memory(Content::Value { value: new, .. }),
+    ) = (&held, &new)
+        && Arc::ptr_eq(held, new)
+    {
+        return Ok(true);
+    }
+    let (mut held, mut new) = (held.into_spans(id), new.into_spans(id));
+    let mut is_same = true;
+    loop {
+        let Some(held_span) = held.next().transpose().map_err(Mismatch::Held)? else {
+            return Ok(is_same && new.next().is_none());
+        };
+        // The held block is read to its end even once it differs, in case it is damaged further on.
+        is_same = is_same && new.next().transpose().map_err(Mismatch::New)? == Some(held_span);
+    }
+}
+
+/// A block that is written to its file as it comes. Dropping it unfinished leaves nothing behind.
+pub(crate) struct BlockWriter {
+    store: Arc<BlockStore>,
+    id: BlockId,
+    level: StorageLevel,
+    file: FileWriter,
+}
+
+impl BlockWriter {
+    pub fn write(&mut self, bytes: &[u8]) -> Result<(), StoreError> {
+        self.file.write(bytes)
+    }
+
+    pub fn write_from(&mut self, mut source: impl Read) -> Result<(), StoreError> {
+        let mut buffer = vec![0; 256 << 10];
+        loop {
+            match source.read(&mut buffer) {
+                Ok(0) => return Ok(()),
+                Ok(count) => self.write(&buffer[..count])?,
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => {
+                    return Err(StoreError::Encode { id: self.id.clone(), cause: cause.into() });
+                }
+            }
+        }
+    }
+
+    pub fn finish(self) -> Result<Stored, StoreError> {
+        let Self { store, id, level, file } = self;
+        let new_bytes =
+            || Ok(Found::File(store.reader(&id, level, Arc::new(file.written_so_far()))?));
+        let mut index = match store.lock_if_vacant(&id, new_bytes)? {
+            Claim::Vacant(index) => index,
+            Claim::Held(stored) => return Ok(stored),
+        };
+        let generation = index.claim(&id, level, None);
+        let outcome = MutexGuard::unlocked(&mut index, || file.commit(&id, generation));
+        let status = store.end_put(&mut index, &id, outcome.map(Some))?;
+        Ok(Stored { prior: Prior::Absent, status, displaced: Vec::new() })
+    }
+}

@@ -1,0 +1,168 @@
+//! Streaming a block from its file. No byte is handed out before its checksum has been checked.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use log::warn;
+use rustix::io::Errno;
+
+use super::disk::{DiskStore, SPAN};
+use super::{BlockStore, StoreError, StoredFile};
+use crate::block::{BlockId, StorageLevel};
+
+/// It opens the file at the first read, so a queued reader holds no descriptor.
+pub(crate) struct BlockReader {
+    store: Arc<BlockStore>,
+    tier: Arc<DiskStore>,
+    id: BlockId,
+    level: StorageLevel,
+    stored: Arc<StoredFile>,
+    file: Option<File>,
+    /// The start of the next span.
+    position: u64,
+    /// The rest of a span that did not fit the caller's buffer.
+    leftover: Bytes,
+    is_gone: bool,
+}
+
+impl BlockStore {
+    pub(super) fn reader(
+        self: &Arc<Self>,
+        id: &BlockId,
+        level: StorageLevel,
+        stored: Arc<StoredFile>,
+    ) -> Result<BlockReader, StoreError> {
+        Ok(BlockReader::new(
+            Arc::clone(self),
+            Arc::clone(self.tier(level)?),
+            id.clone(),
+            level,
+            stored,
+        ))
+    }
+}
+
+impl BlockReader {
+    fn new(
+        store: Arc<BlockStore>,
+        tier: Arc<DiskStore>,
+        id: BlockId,
+        level: StorageLevel,
+        stored: Arc<StoredFile>,
+    ) -> Self {
+        Self {
+            store,
+            tier,
+            id,
+            level,
+            stored,
+            file: None,
+            position: 0,
+            leftover: Bytes::new(),
+            is_gone: false,
+        }
+    }
+
+    /// Another reader of the same file, from the start.
+    pub fn reopened(&self) -> Self {
+        Self::new(
+            Arc::clone(&self.store),
+            Arc::clone(&self.tier),
+            self.id.clone(),
+            self.level,
+            Arc::clone(&self.stored),
+        )
+    }
+
+    pub fn len(&self) -> u64 {
+        self.stored.len()
+    }
+
+    pub fn level(&self) -> StorageLevel {
+        self.level
+    }
+
+    /// After [`StoreError::Lost`]: whether that is a plain miss, because the block was removed
+    /// meanwhile or has vanished from off-heap.
+    pub fn is_gone(&self) -> bool {
+        self.is_gone
+    }
+
+    /// Checks that the file is there, without keeping it open.
+    pub(super) fn open(&mut self) -> Result<(), StoreError> {
+        self.tier.open(&self.id, &self.stored).map(drop).map_err(|cause| self.fail(cause))
+    }
+
+    pub fn read_all(&mut self) -> Result<Bytes, StoreError> {
+        let mut bytes = vec![0; self.len() as usize];
+        bytes.chunks_mut(SPAN).try_for_each(|span| self.read_span(span))?;
+        Ok(bytes.into())
+    }
+
+    pub(super) fn next_span(&mut self) -> Result<Option<Bytes>, StoreError> {
+        let mut span = vec![0; self.span_len()];
+        if span.is_empty() {
+            return Ok(None);
+        }
+        self.read_span(&mut span).map(|()| Some(span.into()))
+    }
+
+    /// Like [`Read::read`], with the error's type intact.
+    pub fn read_into(&mut self, buffer: &mut [u8]) -> Result<usize, StoreError> {
+        if self.leftover.is_empty() {
+            match buffer.get_mut(..self.span_len()) {
+                Some([]) => return Ok(0),
+                Some(span) => return self.read_span(span).map(|()| span.len()),
+                None => self.leftover = self.next_span()?.unwrap_or_default(),
+            }
+        }
+        let count = buffer.len().min(self.leftover.len());
+        self.leftover.copy_to_slice(&mut buffer[..count]);
+        Ok(count)
+    }
+
+    fn span_len(&self) -> usize {
+        (self.len() - self.position).min(SPAN as u64) as usize
+    }
+
+    fn read_span(&mut self, span: &mut [u8]) -> Result<(), StoreError> {
+        let opened = self.file.take().map_or_else(|| self.tier.open(&self.id, &self.stored), Ok);
+        let read = opened
+            .and_then(|file| self.stored.read_span(self.file.insert(file), self.position, span));
+        read.map(|()| self.position += span.len() as u64).map_err(|cause| self.fail(cause))
+    }
+
+    /// Only damage deregisters a block. Running out of descriptors, for one, says nothing about it.
+    fn fail(&mut self, cause: io::Error) -> StoreError {
+        use io::ErrorKind::{InvalidData, IsADirectory, NotADirectory, NotFound, UnexpectedEof};
+        let is_damage = matches!(
+            cause.kind(),
+            NotFound | NotADirectory | IsADirectory | UnexpectedEof | InvalidData
+        ) || Errno::from_io_error(&cause) == Some(Errno::IO);
+        if self.tier.is_closed() {
+            return StoreError::Closed;
+        } else if !is_damage {
+            return StoreError::from_io(&self.tier.segment(&self.id, &self.stored).path, cause);
+        }
+        let may_vanish = self.level.uses_off_heap() && cause.kind() == NotFound;
+        self.is_gone = !self.store.lose_file(&self.id, self.level, &self.stored) || may_vanish;
+        let cause = match cause.kind() {
+            NotFound => io::Error::new(NotFound, "its file is missing"),
+            UnexpectedEof => io::Error::new(UnexpectedEof, "its file is truncated"),
+            _ => cause,
+        };
+        let error = StoreError::Lost { id: self.id.clone(), cause: cause.into() };
+        if !self.is_gone {
+            warn!("{error}");
+        }
+        error
+    }
+}
+
+impl Read for BlockReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.read_into(buffer).map_err(io::Error::other)
+    }
+}

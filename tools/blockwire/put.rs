@@ -1,0 +1,118 @@
+//! `blockwire put`
+
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use blockwire::wire::MAX_MESSAGE_SIZE;
+use blockwire::{BlockClient, BlockId, Body, Bytes, ConnectionManagerId, StorageLevel};
+
+use crate::options::{DEFAULT_NODE, Dial};
+use crate::progress::wait_showing;
+
+/// Smaller files are read whole, which also suits those under /proc that misstate their size.
+const STREAMED_FROM: u64 = 1 << 20;
+
+/// Store a file or standard input as a block
+#[derive(clap::Args, Debug)]
+#[command(after_help = "Example:\n  blockwire put rdd_1_0 part-0.bin --level DISK_ONLY")]
+pub struct Args {
+    /// The block's name
+    block: BlockId,
+
+    /// The file to store [default: standard input]
+    file: Option<PathBuf>,
+
+    /// The node, as HOST:PORT
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_NODE)]
+    node: ConnectionManagerId,
+
+    /// Where it may be kept; a suffix such as _2 asks for that many copies
+    #[arg(long, default_value_t = StorageLevel::MEMORY_AND_DISK_SER)]
+    level: StorageLevel,
+
+    #[command(flatten)]
+    dial: Dial,
+}
+
+pub fn run(Args { block, file, node, level, dial }: Args) -> Result<ExitCode> {
+    let path = file.filter(|path| path != Path::new("-"));
+    let name = path.as_ref().map_or("standard input".to_owned(), |path| format!("{path:?}"));
+    let source = Source::open(path.as_deref()).with_context(|| format!("cannot read {name}"))?;
+
+    let connections = dial.start(node)?;
+    let size = source.body().len();
+    let put = BlockClient::new(connections.sender()).put_streamed(
+        node,
+        &block,
+        move || source.body(),
+        level,
+    );
+    let receipt = wait_showing(put, Some(size), || connections.stats().bytes_sent)?;
+    if receipt.other_bytes_held {
+        bail!(
+            "{node} already holds other bytes under the name {block}, and keeps them: remove the block first, or use another name"
+        );
+    }
+    if receipt.copies < level.replication() {
+        bail!(
+            "block {block} is stored, but with only {} of {} copies: too few other nodes took it",
+            receipt.copies,
+            level.replication()
+        );
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+#[derive(Clone)]
+enum Source {
+    Whole(Bytes),
+    /// Read at offsets of its own, so that each attempt starts afresh.
+    Streamed(FileRange),
+}
+
+#[derive(Clone)]
+struct FileRange {
+    file: Arc<File>,
+    position: u64,
+    end: u64,
+}
+
+impl Source {
+    fn open(path: Option<&Path>) -> io::Result<Self> {
+        let mut file = path
+            .map_or_else(|| io::stdin().as_fd().try_clone_to_owned().map(File::from), File::open)?;
+        let metadata = file.metadata()?;
+        if metadata.is_file() && metadata.len() >= STREAMED_FROM {
+            return Ok(Self::Streamed(FileRange {
+                position: file.stream_position()?,
+                end: metadata.len(),
+                file: Arc::new(file),
+            }));
+        }
+        // One byte more than a message holds is enough to have it refused.
+        let mut bytes = Vec::new();
+        file.take(MAX_MESSAGE_SIZE as u64 + 1).read_to_end(&mut bytes)?;
+        Ok(Self::Whole(bytes.into()))
+    }
+
+    fn body(&self) -> Body {
+        match self.clone() {
+            Self::Whole(bytes) => bytes.into(),
+            Self::Streamed(range) => {
+                Body::from_reader(range.clone(), range.end.saturating_sub(range.position))
+            }
+        }
+    }
+}
+
+impl Read for FileRange {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.file.read_at(buffer, self.position).inspect(|&count| self.position += count as u64)
+    }
+}

@@ -1,0 +1,67 @@
+//! `blockwire serve`
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use blockwire::{BlockManager, Config, ConnectionManagerId, Dialect, Master};
+
+use crate::daemon::{Daemon, Network};
+use crate::options::{DEFAULT_NODE, parse_listen};
+use crate::size::parse_size;
+
+/// Run a node that stores and serves blocks
+#[derive(clap::Args, Debug)]
+#[command(
+    after_help = "Example:\n  blockwire serve --memory 2g --local-dir /mnt/scratch --master 127.0.0.1:7338"
+)]
+pub struct Args {
+    /// Where to listen; port 0 picks a free one
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_NODE, value_parser = parse_listen)]
+    listen: SocketAddr,
+
+    /// Memory for blocks, such as 512m or 8g [default: 0.6 of what the process may use]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+
+    /// Directory for blocks on disk; repeat it for several disks [default: the temporary one]
+    #[arg(long, value_name = "DIR")]
+    local_dir: Vec<PathBuf>,
+
+    /// The most to keep in those directories
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    disk_quota: Option<u64>,
+
+    /// Directory for OFF_HEAP blocks, on tmpfs or a mounted Alluxio
+    #[arg(long, value_name = "DIR")]
+    off_heap_dir: Option<PathBuf>,
+
+    /// The master to register with, which replication needs
+    #[arg(long, value_name = "ADDR")]
+    master: Option<ConnectionManagerId>,
+
+    /// Header layout for the peers that this node dials first
+    #[arg(long, default_value_t)]
+    dialect: Dialect,
+
+    #[command(flatten)]
+    network: Network,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let daemon = Daemon::prepare()?;
+    let mut config = Config::default();
+    config.net = args.network.config(args.listen)?;
+    config.net.dialect = args.dialect;
+    config.master = args.master.map(Master::Remote);
+    config.store.memory = args.memory;
+    config.store.disk_quota = args.disk_quota;
+    config.store.off_heap_dir = args.off_heap_dir;
+    if !args.local_dir.is_empty() {
+        config.store.local_dirs = args.local_dir;
+    }
+    let node = BlockManager::start(config)?;
+    daemon.announce_and_wait(node.connection_manager().local_addr())?;
+    Ok(ExitCode::SUCCESS)
+}
