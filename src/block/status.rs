@@ -22,4 +22,9 @@ impl BlockStatus {
     pub fn is_stored(&self) -> bool {
         *self != Self::default()
     }
+
+    /// Its size in bytes, from a file if it has one, since a value's size in memory is an estimate.
+    pub fn size(&self) -> u64 {
+        self.disk.or(self.off_heap).or(self.memory).unwrap_or(0)
+    }
 }

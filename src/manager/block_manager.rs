@@ -12,7 +12,7 @@ use super::node::{Node, Origin};
 use super::worker::BlockManagerWorker;
 use super::{BlockClient, Config, Error, FetchConfig, Fetcher, Master, PutReport};
 use crate::block::{BlockId, BlockSelector, BlockStatus, StorageLevel};
-use crate::master::RemoteMaster;
+use crate::master::{Location, RemoteMaster};
 use crate::net::{ConnectionManager, ConnectionManagerId, NetError, Promise};
 use crate::store::{
     BlockStore, BlockValue, Content, FileSegment, Found, ShuffleWriter, StoreConfig, StoreError,
@@ -141,6 +141,17 @@ impl BlockManager<Online> {
             node.or_remote(&id, local).then(|result| resolver.settle(result));
         });
         promise
+    }
+
+    /// The holders of each of `blocks`, as the master knows them. With no master, only this node counts.
+    pub fn locations(&self, blocks: &[BlockId]) -> Result<Vec<Vec<Location>>, Error> {
+        let own = |id| {
+            self.status(id).map(|status| Location::new(self.id(), status)).into_iter().collect()
+        };
+        match &self.node.cluster {
+            Some(cluster) => Ok(cluster.master().locations(blocks)?),
+            None => Ok(blocks.iter().map(own).collect()),
+        }
     }
 
     /// Fetches `blocks`, each given as its node, its id and its approximate size. This node's own
@@ -282,11 +293,11 @@ impl<Mode> BlockManager<Mode> {
     pub fn remove(&self, blocks: impl Into<BlockSelector>) -> Result<usize, Error> {
         let blocks = blocks.into();
         let here = self.remove_local(blocks.clone());
-        let elsewhere = self
-            .node
-            .cluster
-            .as_ref()
-            .map_or(Ok(0), |cluster| cluster.remove_everywhere(blocks))?;
+        let elsewhere = match self.node.cluster.as_ref().zip(self.connections.as_ref()) {
+            Some((cluster, connections)) => BlockClient::new(connections.sender())
+                .remove_everywhere(cluster.master(), blocks)?,
+            None => 0,
+        };
         Ok(here.saturating_add(elsewhere))
     }
 

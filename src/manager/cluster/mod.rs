@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use self::replication::Peers;
 use self::reporter::Reporter;
 use super::{BlockClient, Config, Error};
-use crate::block::{BlockId, BlockSelector};
+use crate::block::BlockId;
 use crate::master::{BlockManagerMaster, MasterError};
 use crate::net::{ConnectionManagerId, MessageSender, Promise, Resolver, Workers};
 use crate::store::BlockStore;
@@ -79,8 +79,9 @@ impl Cluster {
         self.reporter.reported()
     }
 
-    pub fn remove_everywhere(&self, blocks: BlockSelector) -> Result<usize, Error> {
-        self.client.remove_everywhere(&*self.master, blocks)
+    /// For the engine's own threads, which may wait for it.
+    pub fn master(&self) -> &dyn BlockManagerMaster {
+        &*self.master
     }
 
     /// Gets blocks from their holders, other than this node and the one that has `failed`.

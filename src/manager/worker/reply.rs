@@ -106,13 +106,7 @@ pub(super) fn check_size<'a>(
     let record_size = |id: &BlockId| {
         let (_, status) = store.describe(id)?;
         let head = RecordHead { kind: RecordKind::Got, id: id.clone(), data_len: 0 };
-        Some(
-            status
-                .disk
-                .or(status.off_heap)
-                .or(status.memory)?
-                .saturating_add(head.encoded_len() as u64),
-        )
+        Some(status.size().saturating_add(head.encoded_len() as u64))
     };
     let (size, limit) =
         (ids.filter_map(record_size).fold(0, u64::saturating_add), limits.largest_message());
