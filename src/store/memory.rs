@@ -36,8 +36,7 @@ pub(super) struct MemoryStore {
     nodes: Slab<Node>,
     lists: Slab<List>,
     list_of: HashMap<Group, u32>,
-    /// Each list once, under a time no later than the last use of its oldest block. Uses leave
-    /// the time stale, and eviction corrects it.
+    /// Each list under its `queued_at`. Any other entry is left over, and is skipped.
     by_age: BinaryHeap<Reverse<(u64, u32)>>,
     clock: u64,
     /// The cost of the blocks in lists. Victims on their way out are in none.
@@ -62,6 +61,8 @@ struct List {
     oldest: u32,
     newest: u32,
     cost: u64,
+    /// No later than the last use of its oldest block. Uses leave it stale, and eviction corrects it.
+    queued_at: u64,
 }
 
 pub(super) fn cost(id: &BlockId, size: u64) -> u64 {
@@ -135,11 +136,11 @@ impl MemoryStore {
         let (mut victims, mut skipped) = (Vec::new(), None);
         let own_list = if self.used() > self.budget { self.own_list(id) } else { None };
         while self.used() > self.budget
-            && let Some(Reverse((time, list))) = self.by_age.pop()
+            && let Some((time, list)) = self.pop_oldest_list()
         {
             let oldest = self.lists[list as usize].oldest;
             if Some(list) == own_list {
-                skipped = Some(Reverse((time, list)));
+                skipped = Some((time, list));
             } else if oldest == NONE {
                 self.list_of.remove(&self.lists.remove(list as usize).group);
             } else {
@@ -148,10 +149,10 @@ impl MemoryStore {
                     self.delist(oldest);
                     victims.push(Slot(oldest));
                 }
-                self.by_age.push(Reverse((last_use, list)));
+                self.queue(last_use, list);
             }
         }
-        self.by_age.extend(skipped);
+        skipped.inspect(|&(time, list)| self.queue(time, list));
         victims
     }
 
@@ -179,6 +180,9 @@ impl MemoryStore {
     pub fn restore(&mut self, Slot(index): Slot) {
         let last_use = self.node(index).last_use;
         let list = self.enlist(index, last_use);
+        if last_use < self.lists[list as usize].queued_at {
+            self.queue(last_use, list);
+        }
         let newer = std::mem::replace(&mut self.lists[list as usize].oldest, index);
         *self.older_link(newer, list) = index;
         let node = self.node_mut(index);
@@ -192,6 +196,22 @@ impl MemoryStore {
         let content = self.nodes.remove(index as usize).content;
         self.contents.subtract(content.size());
         content
+    }
+
+    fn queue(&mut self, time: u64, list: u32) {
+        self.lists[list as usize].queued_at = time;
+        self.by_age.push(Reverse((time, list)));
+    }
+
+    fn pop_oldest_list(&mut self) -> Option<(u64, u32)> {
+        loop {
+            let entry @ Reverse((time, list)) = self.by_age.pop()?;
+            let is_current =
+                self.lists.get(list as usize).is_some_and(|list| list.queued_at == time);
+            if is_current && self.by_age.peek() != Some(&entry) {
+                return Some((time, list));
+            }
+        }
     }
 
     fn own_list(&self, id: &BlockId) -> Option<u32> {
@@ -214,9 +234,11 @@ impl MemoryStore {
             self.list_of.retain(|_, &mut list| self.lists.contains(list as usize));
             self.by_age.retain(|&Reverse((_, list))| self.lists.contains(list as usize));
         }
-        let list = self.lists.insert(List { group, oldest: NONE, newest: NONE, cost: 0 }) as u32;
+        let list =
+            self.lists.insert(List { group, oldest: NONE, newest: NONE, cost: 0, queued_at: time })
+                as u32;
         self.list_of.insert(group, list);
-        self.by_age.push(Reverse((time, list)));
+        self.queue(time, list);
         list
     }
 
@@ -265,5 +287,73 @@ impl MemoryStore {
 
     fn node_mut(&mut self, index: u32) -> &mut Node {
         &mut self.nodes[index as usize]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Spark's rule, on one plain list with the oldest block first.
+    fn victims_by_the_book(
+        model: &[(BlockId, Slot)],
+        incoming: &BlockId,
+        wanted: usize,
+    ) -> Vec<BlockId> {
+        let may_go =
+            |id: &&BlockId| incoming.rdd_id().is_none() || id.rdd_id() != incoming.rdd_id();
+        model.iter().map(|(id, _)| id).filter(may_go).take(wanted).cloned().collect()
+    }
+
+    #[test]
+    fn victims_are_those_of_one_plain_list_also_after_uses_removals_and_restores() {
+        const CAPACITY: usize = 12;
+        let unit = cost(&BlockId::rdd(100, 10_000), 0);
+        let (mut store, mut model) =
+            (MemoryStore::new(CAPACITY as u64 * unit), Vec::<(BlockId, Slot)>::new());
+        let mut random = fastrand::Rng::with_seed(1);
+        for number in 10_000..60_000 {
+            let rdd =
+                100 + random.u32(..500) % random.u32(1..500) % [3, 500][number as usize / 5000 % 2];
+            let id = if rdd == 100 {
+                BlockId::new(format!("own_100_{number}")).unwrap()
+            } else {
+                BlockId::rdd(rdd, number)
+            };
+            let (action, size) = (random.u8(..8), random.usize(1..5));
+            if action < 3 && !model.is_empty() {
+                let (id, slot) = model.remove(random.usize(..model.len()));
+                if action == 0 {
+                    store.remove(slot);
+                } else {
+                    store.get(slot);
+                    model.push((id, slot));
+                }
+                continue;
+            }
+            let wanted = (model.len() + size).saturating_sub(CAPACITY);
+            let expected = victims_by_the_book(&model, &id, wanted);
+            assert_eq!(
+                matches!(store.room_for(&id, size as u64 * unit), Room::Available),
+                expected.len() == wanted
+            );
+            if expected.len() < wanted {
+                continue;
+            }
+            let victims = store.reserve(&id, size as u64 * unit);
+            store.release(size as u64 * unit);
+            assert_eq!(
+                victims.iter().map(|&slot| store.id(slot).clone()).collect::<Vec<_>>(),
+                expected
+            );
+            if action == 3 {
+                victims.into_iter().rev().for_each(|slot| store.restore(slot));
+            } else {
+                victims.into_iter().for_each(|slot| drop(store.remove(slot)));
+                model.retain(|(id, _)| !expected.contains(id));
+                model.push((id.clone(), store.insert(id, Content::Bytes(bytes::Bytes::new()))));
+            }
+            assert!(store.by_age.len() < 200);
+        }
     }
 }
