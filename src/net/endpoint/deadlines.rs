@@ -6,6 +6,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use super::login::EARLY_REQUEST_PATIENCE;
 use super::receiving::ReceivingConnection;
 use super::sending::SendingConnection;
 use super::{Endpoint, Key, Sockets};
@@ -82,7 +83,24 @@ impl<S: Sockets> Endpoint<S> {
         Some((later(connection.last_progress, limit), limit))
     }
 
+    fn check_early_requests(&mut self, key: Key) {
+        let holds_some = |c: &&SendingConnection<_>| {
+            !c.login.is_under_way() && c.early.as_ref().is_some_and(|early| !early.held.is_empty())
+        };
+        match self
+            .sending
+            .get(key)
+            .filter(holds_some)
+            .map(|c| c.last_progress + EARLY_REQUEST_PATIENCE)
+        {
+            Some(due) if due <= self.now => self.release_early_requests(key),
+            Some(due) => self.arm(due),
+            None => {}
+        }
+    }
+
     fn check_sending(&mut self, key: Key) {
+        self.check_early_requests(key);
         let Some(connection) = self.sending.get(key) else { return };
         let Some((deadline, after)) = self.sending_deadline(connection) else { return };
         let peer = connection.peer;

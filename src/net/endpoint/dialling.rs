@@ -1,7 +1,7 @@
 //! Opening the one sending connection to a peer.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use super::login::ClientLogin;
 use super::sending::SendingConnection;
@@ -26,15 +26,9 @@ impl<S: Sockets> Endpoint<S> {
         })?;
 
         // The peer answers to the IP that we come from, and knows us by the one that it dialled.
-        let from =
-            self.peers.get(&id).and_then(|peer| peer.dialled_us).map_or(listen.ip(), |(_, ip)| ip);
-        let to = id.addr();
-        let is_dual_stack = from.is_ipv6() && from.is_unspecified();
-        if (from.is_ipv4() != to.is_ipv4() && !is_dual_stack)
-            || (from.is_loopback()
-                && !to.ip().is_loopback()
-                && self.peers.get(&id).is_none_or(|peer| peer.dialled_us.is_none()))
-        {
+        let dialled_ip = self.peers.get(&id).and_then(|peer| peer.dialled_us).map(|(_, ip)| ip);
+        let (from, to) = (dialled_ip.unwrap_or(listen.ip()), id.addr());
+        if dialled_ip.is_none() && !can_be_answered(from, to.ip()) {
             let cause = format!(
                 "it could not answer us on {listen}: listen on an address that it can reach"
             );
@@ -50,7 +44,9 @@ impl<S: Sockets> Endpoint<S> {
         );
         outbox.hold(has_secret);
         let login = if has_secret { ClientLogin::NotStarted } else { ClientLogin::Done };
-        self.sending.insert(key, SendingConnection::new(stream, id, outbox, login, self.now));
+        let mut connection = SendingConnection::new(stream, id, outbox, login, self.now);
+        connection.early = (has_secret && !self.has_logged_in(id)).then(Default::default);
+        self.sending.insert(key, connection);
         self.peers.entry(id).or_default().sending = Some(key);
         self.stats.connections_dialled += 1;
         self.arm(self.after(self.shared.config.connect_timeout));
@@ -76,4 +72,10 @@ impl<S: Sockets> Endpoint<S> {
         connection.is_blocked = false;
         self.schedule_write(key);
     }
+}
+
+fn can_be_answered(listen: IpAddr, peer: IpAddr) -> bool {
+    let is_dual_stack = listen.is_ipv6() && listen.is_unspecified();
+    (listen.is_ipv4() == peer.is_ipv4() || is_dual_stack)
+        && (peer.is_loopback() || !listen.is_loopback())
 }

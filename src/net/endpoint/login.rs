@@ -17,6 +17,19 @@ const BYTES_BEFORE_LOGIN: usize = 8 << 10;
 /// A peer that sends data first has no secret, and learns of its mistake when we close.
 const TIME_AFTER_EARLY_DATA: Duration = Duration::from_secs(1);
 
+/// Spark 1.0 and 1.1 block one of 20 threads for each ack that waits for their own login, and need
+/// a free one to finish it. So until a peer has logged in, it gets only this many requests.
+const EARLY_REQUESTS: usize = 8;
+/// Any peer whose first answers are slow gets the others after this long.
+pub(super) const EARLY_REQUEST_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Our requests to a peer that has yet to log in.
+#[derive(Default)]
+pub(super) struct EarlyRequests {
+    sent: usize,
+    pub held: Vec<(i32, Body)>,
+}
+
 /// Our login on a sending connection.
 pub(super) enum ClientLogin {
     NotStarted,
@@ -69,6 +82,34 @@ impl ServerLogin {
 }
 
 impl<S: Sockets> Endpoint<S> {
+    /// Queues a request, or keeps it back until the peer has logged in.
+    pub(super) fn enqueue_request(&mut self, key: Key, id: i32, body: Body) {
+        match self.sending.get_mut(key).and_then(|connection| connection.early.as_mut()) {
+            Some(early) if early.sent == EARLY_REQUESTS => {
+                early.held.push((id, body));
+                self.arm(self.after(EARLY_REQUEST_PATIENCE));
+            }
+            early => {
+                early.into_iter().for_each(|early| early.sent += 1);
+                self.enqueue(key, Envelope::request(id), body);
+            }
+        }
+    }
+
+    pub(super) fn release_early_requests(&mut self, key: Key) {
+        let early = self.sending.get_mut(key).and_then(|connection| connection.early.take());
+        for (id, body) in early.into_iter().flat_map(|early| early.held) {
+            if self.pending.contains_key(&id) {
+                self.enqueue(key, Envelope::request(id), body);
+            }
+        }
+    }
+
+    pub(super) fn has_logged_in(&self, id: ConnectionManagerId) -> bool {
+        let keys = self.peers.get(&id).into_iter().flat_map(|peer| &peer.receiving);
+        keys.filter_map(|&key| self.receiving.get(key)).any(|connection| connection.login.is_done())
+    }
+
     /// Starts our login if this is the connection's first data.
     pub(super) fn begin_login(&mut self, key: Key) {
         let Some(connection) = self.sending.get_mut(key) else { return };
@@ -119,10 +160,21 @@ impl<S: Sockets> Endpoint<S> {
         };
         let outcome = SecurityMessage::decode(body).and_then(|message| match message.step()? {
             step @ (Step::Hello | Step::Response) => {
-                self.continue_their_login(key, from.peer, &secret, step, message)
+                self.continue_their_login(key, from, &secret, step, message)
             }
             Step::Challenge | Step::Proof => {
-                self.continue_our_login(key, from, &secret, message);
+                let ours = self
+                    .sending_keys(from)
+                    .find(|&key| self.connection_id(key) == message.connection_id);
+                let login = self.receiving.get(key).map(|connection| &connection.login);
+                match (ours, login) {
+                    (Some(sending), _) => self.continue_our_login(key, sending, &secret, message),
+                    (None, Some(ServerLogin::Open { nonce: Some(_), .. })) => {
+                        return Err(SaslError::Directive("response"));
+                    }
+                    // It answers a connection of ours that has closed since.
+                    (None, _) => {}
+                }
                 Ok(())
             }
         });
@@ -134,7 +186,7 @@ impl<S: Sockets> Endpoint<S> {
     fn continue_their_login(
         &mut self,
         key: Key,
-        peer: ConnectionManagerId,
+        from: Identity,
         secret: &Secret,
         step: Step,
         message: SecurityMessage,
@@ -152,6 +204,13 @@ impl<S: Sockets> Endpoint<S> {
             }
             (ServerLogin::Open { .. }, _) => return Err(SaslError::Malformed),
         };
+        if step == Step::Response {
+            self.sending_keys(from)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|key| self.release_early_requests(key));
+        }
+        let peer = from.peer;
         match self.connection_to(peer) {
             Ok(sending) => {
                 let message_id = self.ids.issue();
@@ -167,15 +226,10 @@ impl<S: Sockets> Endpoint<S> {
     fn continue_our_login(
         &mut self,
         arrived_on: Key,
-        from: Identity,
+        key: Key,
         secret: &Secret,
         message: SecurityMessage,
     ) {
-        let Some(key) =
-            self.sending_keys(from).find(|&key| self.connection_id(key) == message.connection_id)
-        else {
-            return;
-        };
         let return_link = self.receiving.get(arrived_on).map(|connection| connection.stream.link());
         let Some(connection) = self.sending.get_mut(key) else { return };
         // A node that sends to itself does meet its own nonce.
@@ -204,6 +258,7 @@ impl<S: Sockets> Endpoint<S> {
                 connection.login = ClientLogin::Done;
                 connection.outbox.hold(false);
                 self.schedule_write(key);
+                self.arm(self.after(EARLY_REQUEST_PATIENCE));
             }
             Err(cause) => self.fail_login(key, cause),
         }

@@ -68,7 +68,7 @@ impl<S: Sockets> Endpoint<S> {
         if state.owed == 1 {
             self.resume_reading(peer);
         }
-        self.enqueue(key, Envelope::request(id), body);
+        self.enqueue_request(key, id, body);
     }
 
     pub(super) fn handle_ack(
@@ -161,6 +161,10 @@ impl<S: Sockets> Endpoint<S> {
     /// Frees what is queued or half received for requests that nobody waits for any more.
     pub(super) fn release_payloads(&mut self) {
         for connection in self.sending.values_mut() {
+            connection
+                .early
+                .iter_mut()
+                .for_each(|early| early.held.retain(|(id, _)| self.pending.contains_key(id)));
             connection.outbox.withdraw_requests(|id| {
                 let unwanted = !self.pending.contains_key(&id);
                 if unwanted {

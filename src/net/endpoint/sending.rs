@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Instant;
 
-use super::login::ClientLogin;
+use super::login::{ClientLogin, EarlyRequests};
 use super::{Map, Stream};
 use crate::net::ConnectionManagerId;
 use crate::net::body::Feed;
@@ -21,6 +21,8 @@ pub(super) struct SendingConnection<T> {
     /// Streamed messages by id. The feed is away while an I/O thread reads from it.
     pub feeds: Map<i32, (Envelope, Option<Feed>)>,
     pub login: ClientLogin,
+    /// Present until the peer has logged in on a connection of its own.
+    pub early: Option<EarlyRequests>,
     pub is_established: bool,
     /// When it was dialled, began its login, or last wrote.
     pub last_progress: Instant,
@@ -47,6 +49,7 @@ impl<T: Stream> SendingConnection<T> {
             outbox,
             feeds: Map::default(),
             login,
+            early: None,
             is_established: false,
             last_progress: now,
             is_blocked: true,

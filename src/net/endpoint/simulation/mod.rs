@@ -135,9 +135,10 @@ impl Simulation {
                 let most = self.random.usize(..=1 << 20) >> self.random.u8(..20);
                 self.advance_pipe(pipe, most);
             }
-            (400..550, _) => {
-                drop(self.nodes[node].jobs[self.random.usize(..2)].try_recv().map(|job| job()))
-            }
+            (400..550, _) => self.nodes[node].jobs[self.random.usize(..2)]
+                .try_iter()
+                .take(1)
+                .for_each(|job| job()),
             (550..570, _) => self.answer_postponed(1),
             (570..590, _) if is_stormy => {
                 self.now +=
