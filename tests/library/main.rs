@@ -1,0 +1,19 @@
+//! The library, through its public API, on loopback and in temporary directories.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod client;
+mod cluster;
+mod codec;
+mod disk;
+mod fetcher;
+mod limits;
+mod login;
+mod memory;
+mod nodes;
+mod promises;
+mod recordings;
+mod shuffle;
+mod transport;
+mod worker;

@@ -1,0 +1,121 @@
+//! Running the `blockwire` binary.
+
+use std::io::{BufRead, BufReader, Read, Seek, Write};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use blockwire::ConnectionManagerId;
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::{NamedTempFile, TempDir};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_blockwire");
+
+pub fn blockwire(args: &[&str]) -> Command {
+    let mut command = Command::new(BINARY);
+    command.args(args).env_remove("BLOCKWIRE_SECRET").env_remove("RUST_LOG");
+    command
+}
+
+/// What a command did.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: Option<i32>,
+    pub stdout: Vec<u8>,
+    pub stderr: String,
+}
+
+impl Ran {
+    /// Its output, once it is known to have succeeded.
+    #[track_caller]
+    pub fn ok(self) -> Vec<u8> {
+        assert_eq!(self.code, Some(0), "{}", self.stderr);
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn fails(self, code: i32, cause: &str) {
+        assert_eq!(self.code, Some(code), "{}", self.stderr);
+        super::assert_mentions(self.stderr, cause);
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8(self.stdout.clone()).unwrap()
+    }
+}
+
+pub fn run(args: &[&str]) -> Ran {
+    run_with_input(&mut blockwire(args), b"")
+}
+
+/// `input` comes through a pipe.
+pub fn run_with_input(command: &mut Command, input: &[u8]) -> Ran {
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut stdin = child.stdin.take().unwrap();
+    let output = std::thread::scope(|scope| {
+        scope.spawn(move || stdin.write_all(input));
+        child.wait_with_output().unwrap()
+    });
+    Ran {
+        code: output.status.code(),
+        stdout: output.stdout,
+        stderr: String::from_utf8(output.stderr).unwrap(),
+    }
+}
+
+/// A running `serve` or `master`, which is killed when this is dropped.
+pub struct Daemon {
+    pub address: String,
+    pub child: Child,
+    /// Its temporary directory.
+    pub scratch: TempDir,
+    log: NamedTempFile,
+}
+
+impl Daemon {
+    pub fn serve(options: &[&str]) -> Self {
+        Self::start(blockwire(&["serve", "--listen", "127.0.0.1:0"]).args(options))
+    }
+
+    pub fn start(command: &mut Command) -> Self {
+        let (scratch, log) = (TempDir::new().unwrap(), NamedTempFile::new().unwrap());
+        command.env("TMPDIR", scratch.path()).stdout(Stdio::piped()).stderr(log.reopen().unwrap());
+        let mut daemon =
+            Self { address: String::new(), child: command.spawn().unwrap(), scratch, log };
+        let mut line = String::new();
+        BufReader::new(daemon.child.stdout.take().unwrap()).read_line(&mut line).unwrap();
+        let address = line.trim_end().strip_prefix("listening on ");
+        daemon.address =
+            address.unwrap_or_else(|| panic!("it did not start: {}", daemon.log())).to_owned();
+        daemon
+    }
+
+    pub fn id(&self) -> ConnectionManagerId {
+        self.address.parse().unwrap()
+    }
+
+    pub fn log(&self) -> String {
+        let (mut file, mut text) = (self.log.as_file(), String::new());
+        file.rewind().and_then(|()| file.read_to_string(&mut text)).unwrap();
+        text
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn end_with(&mut self, signal: Signal) -> ExitStatus {
+        self.signal(signal);
+        self.child.wait().unwrap()
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
