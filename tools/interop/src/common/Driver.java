@@ -51,8 +51,6 @@ final class Driver {
         .setAppName("interop")
         .set("spark.driver.host", LOOPBACK)
         .set("spark.ui.enabled", "false")
-        // Spark 1.0 cannot turn its UI off.
-        .set("spark.ui.port", "0")
         .set("spark.shuffle.blockTransferService", "nio")
         // The cleaner would send its Akka messages to our node, which is registered as an executor.
         .set("spark.cleaner.referenceTracking", "false");
