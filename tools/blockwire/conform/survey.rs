@@ -1,0 +1,78 @@
+//! What is found out before the first case, so that a wrong call is one error and not a hundred.
+
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use blockwire::Dialect;
+use blockwire::wire::sasl::Step;
+
+use super::block::Block;
+use super::case::Outcome;
+use super::node::Node;
+
+pub const DIALECTS: [Dialect; 2] = [Dialect::V1_1, Dialect::V1_0];
+
+/// The first address of `name` that accepts a connection.
+pub fn reach(name: impl ToSocketAddrs, timeout: Duration) -> Result<SocketAddr> {
+    let mut last_error = anyhow!("the name has no address");
+    for address in name.to_socket_addrs()? {
+        match TcpStream::connect_timeout(&address, timeout) {
+            Ok(_) => return Ok(address),
+            Err(error) => last_error = error.into(),
+        }
+    }
+    Err(last_error)
+}
+
+/// The dialects in which the node answers.
+pub fn dialects(node: &Node) -> Result<Vec<Dialect>> {
+    let mut reasons = String::new();
+    // A login's first step also shows whether the node has a secret. But a node without one may
+    // not have been written to expect it.
+    for probe in [answers_hello, answers_request] {
+        let mut spoken = Vec::new();
+        reasons.clear();
+        for dialect in DIALECTS {
+            match probe(&node.for_case(dialect, node.timeout)) {
+                Ok(has_secret) => {
+                    check_secret(&node.for_case(dialect, node.timeout), has_secret)?;
+                    spoken.push(dialect);
+                }
+                Err(stop) => reasons += &format!("\n  dialect {dialect}: {stop}"),
+            }
+        }
+        if !spoken.is_empty() {
+            return Ok(spoken);
+        }
+    }
+    bail!("it answers in neither dialect. Name one with --dialect to run the cases anyway{reasons}")
+}
+
+fn check_secret(node: &Node, has_secret: bool) -> Result<()> {
+    match (has_secret, node.secret.is_some()) {
+        (true, false) => bail!("it asks for a login. Give its secret with --secret-file"),
+        (false, true) => bail!("a secret was given, and the node has none"),
+        (true, true) => node.stranger()?.log_in().context("the login failed: is the secret right?"),
+        (false, false) => Ok(()),
+    }
+}
+
+/// Returns whether the node has a secret.
+fn answers_hello(node: &Node) -> Outcome<bool> {
+    let mut peer = node.stranger()?;
+    let id = peer.send_own_token(Vec::new())?;
+    let has_secret = peer.wait_for("a challenge or an ack", |peer| {
+        peer.take_step(Step::Challenge).map(|_| true).or_else(|| peer.take_ack(id).map(|_| false))
+    })?;
+    peer.require_own_dialect()?;
+    Ok(has_secret)
+}
+
+/// The request has a body, so that a node of the other dialect has a whole header to refuse.
+fn answers_request(node: &Node) -> Outcome<bool> {
+    let mut peer = node.stranger()?;
+    peer.ask(&[Block::new(0).get()])?;
+    peer.require_own_dialect()?;
+    Ok(false)
+}
