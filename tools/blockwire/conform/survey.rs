@@ -29,7 +29,7 @@ pub fn reach(name: impl ToSocketAddrs, timeout: Duration) -> Result<SocketAddr> 
 pub fn dialects(node: &Node) -> Result<Vec<Dialect>> {
     let mut reasons = String::new();
     // A login's first step also shows whether the node has a secret. But a node without one may
-    // not have been written to expect it.
+    // close on it, as dialect 1.0 does on any request that it cannot parse.
     for probe in [answers_hello, answers_request] {
         let mut spoken = Vec::new();
         reasons.clear();
@@ -72,7 +72,7 @@ fn answers_hello(node: &Node) -> Outcome<bool> {
 /// The request has a body, so that a node of the other dialect has a whole header to refuse.
 fn answers_request(node: &Node) -> Outcome<bool> {
     let mut peer = node.stranger()?;
-    peer.ask(&[Block::new(0).get()])?;
+    peer.ask(&[Block::new(1).put()])?;
     peer.require_own_dialect()?;
     Ok(false)
 }

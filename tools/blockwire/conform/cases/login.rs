@@ -125,10 +125,10 @@ pub const CASES: &[Case] = &[
         peer.write(&peer.framer.chunk(Envelope::security(2), 2 << 20, &vec![0; 1 << 20]))?;
         peer.require_close()
     }),
-    case("login/acked-without-a-secret", "6.11", |node| {
+    case("login/answered-without-a-secret", "6.11", |node| {
         let mut peer = node.stranger()?;
         let id = peer.send_own_token(Vec::new())?;
-        peer.ack(id).map(drop)
+        peer.success(id).map(drop)
     })
     .needs(Needs::NoSecret),
 ];
