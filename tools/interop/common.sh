@@ -14,6 +14,13 @@ clean_up() {
 }
 trap clean_up EXIT
 
+# Spark logs exceptions in the ordinary course of things, so its log is shown only after a failure.
+log=$scratch/log
+fail_with_log() {
+  grep -Ev $'^\tat (scala|java|org)' "$log" | tail -n 200 >&2
+  exit 1
+}
+
 maven() {
   mvn --batch-mode --quiet --file "$interop/pom.xml" "$@" >&2
 }
