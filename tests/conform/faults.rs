@@ -18,7 +18,7 @@ macro_rules! faults {
 }
 
 faults! {
-    NeverAnswers: "connections/dials-back" says "never dialled back",
+    NeverAnswers: "connections/dials-back" says "no connection from the node",
     AnswersOnTheSameSocket: "connections/accepted-stays-silent" says "expected: no bytes on",
     DialsForEveryAck: "connections/reuses-its-connection" says "actual:   10",
     IgnoresEndOfStream: "connections/redials-after-its-own-closed" says "that has ended",

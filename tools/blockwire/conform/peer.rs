@@ -156,7 +156,7 @@ impl<'a> Peer<'a> {
             Some(Some(value)) => return Ok(value),
             Some(None) => (self.watch(LAST_WORD, found)?, "the node closed the connection"),
             None if self.link.inbound.is_empty() => {
-                (None, "a timeout: the node never dialled back")
+                (None, "a timeout, with no connection from the node")
             }
             None => (None, "a timeout"),
         };
