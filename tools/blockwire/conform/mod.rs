@@ -16,12 +16,13 @@ mod vectors;
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
+use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use blockwire::Dialect;
+use blockwire::{ConnectionManagerId, Dialect};
 
 use self::case::{Case, Needs, Stop};
 use self::node::{NO_SECRET, Node};
@@ -46,7 +47,7 @@ pub struct Args {
 
     /// The node to test. It must be able to dial back to this host
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_NODE)]
-    node: String,
+    node: ConnectionManagerId,
 
     /// Test this dialect, 1.0 or 1.1 [default: each one that the node answers in]
     #[arg(long)]
@@ -111,17 +112,18 @@ fn select(selectors: &[String]) -> Result<Vec<&'static Case>, WrongCall> {
 }
 
 fn test_node(args: &Args, cases: &[&'static Case], out: &mut impl Write) -> Result<Tally> {
-    let (name, timeout, secret) = (&args.node, args.timeout, args.security.secret()?);
+    let (address, timeout, secret) = (args.node.addr(), args.timeout, args.security.secret()?);
     let junit = args.junit.as_ref().map(|path| {
         File::create(path).map_err(|error| WrongCall(format!("cannot write {path:?}: {error}")))
     });
     let junit = junit.transpose()?;
-    let address = survey::reach(name, timeout).with_context(|| format!("cannot reach {name}"))?;
+    let reach = || TcpStream::connect_timeout(&address, timeout);
+    reach().with_context(|| format!("cannot reach {address}"))?;
     let node =
         Node { address, dialect: Dialect::default(), secret, timeout, deadline: Instant::now() };
     let dialects = match args.dialect {
         Some(dialect) => vec![dialect],
-        None => survey::dialects(&node).with_context(|| format!("cannot test {name}"))?,
+        None => survey::dialects(&node).with_context(|| format!("cannot test {address}"))?,
     };
 
     let mut verdicts = Vec::new();
@@ -133,8 +135,8 @@ fn test_node(args: &Args, cases: &[&'static Case], out: &mut impl Write) -> Resu
             let has_failed = matches!(verdict.outcome, Err(Stop::Failed { .. }));
             verdicts.push(verdict);
             if has_failed {
-                let gone = || format!("{name} stopped listening, at or before case {}", case.id);
-                survey::reach(address, timeout).with_context(gone)?;
+                let gone = || format!("{address} stopped listening, at or before case {}", case.id);
+                reach().with_context(gone)?;
             }
         }
         Ok(())

@@ -1,9 +1,6 @@
 //! What is found out before the first case, so that a wrong call is one error and not a hundred.
 
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
-use std::time::Duration;
-
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use blockwire::Dialect;
 use blockwire::wire::sasl::Step;
 
@@ -12,18 +9,6 @@ use super::case::Outcome;
 use super::node::Node;
 
 pub const DIALECTS: [Dialect; 2] = [Dialect::V1_1, Dialect::V1_0];
-
-/// The first address of `name` that accepts a connection.
-pub fn reach(name: impl ToSocketAddrs, timeout: Duration) -> Result<SocketAddr> {
-    let mut last_error = anyhow!("the name has no address");
-    for address in name.to_socket_addrs()? {
-        match TcpStream::connect_timeout(&address, timeout) {
-            Ok(_) => return Ok(address),
-            Err(error) => last_error = error.into(),
-        }
-    }
-    Err(last_error)
-}
 
 /// The dialects in which the node answers.
 pub fn dialects(node: &Node) -> Result<Vec<Dialect>> {

@@ -2,14 +2,12 @@
 
 use std::net::IpAddr;
 
-use blockwire::wire::{PutResult, Record, RecordKind};
-use serde_json::Value;
+use blockwire::wire::{PutResult, RecordKind, control};
+use serde_json::{Value, json};
 
 use crate::conform::answer::{quote, records};
 use crate::conform::block::Block;
 use crate::conform::case::{Case, case, failed, require, require_same};
-
-const CONTROL: RecordKind = RecordKind::Other(17);
 
 pub const CASES: &[Case] = &[
     case("extensions/other-bytes-are-reported", "7.1", |node| {
@@ -40,12 +38,10 @@ pub const CASES: &[Case] = &[
         peer.require_served()
     }),
     case("extensions/status", "7.3", |node| {
-        let id = Block::named("test_blockwire", 0).id;
-        let request = Record { kind: CONTROL, id, data: r#"{"op":"status"}"#.into() };
-        let answer = records(&node.peer()?.ask(&[request])?)?;
-        let record = answer.iter().find(|record| record.kind == CONTROL);
-        let json = &record.ok_or_else(|| failed("a record of type 17", "none"))?.data;
-        let status: Value = serde_json::from_slice(json).map_err(|error| failed("JSON", error))?;
+        let mut peer = node.peer()?;
+        let id = peer.send_body(&control::encode(&json!({ "op": "status" })))?;
+        let status: Value =
+            control::decode(peer.ack(id)?.body).map_err(|error| failed("a status", error))?;
         let is_whole = ["id", "store", "traffic"].iter().all(|key| status.get(key).is_some());
         require(is_whole, "the keys id, store and traffic", quote(&status.to_string()))
     }),

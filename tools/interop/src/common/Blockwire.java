@@ -10,17 +10,19 @@ import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
 
-/** The `blockwire` command. It takes the secret from the environment, as the driver does. */
+/** Our programs. They take the secret from the environment, as the driver does. */
 final class Blockwire {
-  private final String program;
+  private final String buildDirectory;
 
-  Blockwire(String program) {
-    this.program = program;
+  Blockwire(String buildDirectory) {
+    this.buildDirectory = buildDirectory;
   }
 
   /** Starts a node that lives as long as this JVM. */
   InetSocketAddress serve() throws IOException {
-    Process node = command("serve", "--listen", Driver.LOOPBACK + ":0", "--memory", "512m").start();
+    Process node =
+        command("blockwire", "serve", "--listen", Driver.LOOPBACK + ":0", "--memory", "512m")
+            .start();
     Runtime.getRuntime().addShutdownHook(new Thread(node::destroy));
     String line =
         new BufferedReader(new InputStreamReader(node.getInputStream(), StandardCharsets.UTF_8))
@@ -32,20 +34,20 @@ final class Blockwire {
   }
 
   /** Runs a command to its successful end, and returns its standard output. */
-  byte[] run(String... args) throws IOException, InterruptedException {
+  byte[] run(String program, String... args) throws IOException, InterruptedException {
     Path output = Files.createTempFile("blockwire", null);
-    int status = command(args).redirectOutput(output.toFile()).start().waitFor();
+    int status = command(program, args).redirectOutput(output.toFile()).start().waitFor();
     byte[] bytes = Files.readAllBytes(output);
     if (status != 0) {
-      throw new IOException("blockwire " + String.join(" ", args) + " exited with " + status + "\n"
+      throw new IOException(program + " " + String.join(" ", args) + " exited with " + status + "\n"
           + new String(bytes, StandardCharsets.UTF_8));
     }
     return bytes;
   }
 
-  private ProcessBuilder command(String... args) {
+  private ProcessBuilder command(String program, String... args) {
     List<String> words = new ArrayList<>(Arrays.asList(args));
-    words.add(0, program);
+    words.add(0, buildDirectory + "/" + program);
     return new ProcessBuilder(words).redirectError(Redirect.INHERIT);
   }
 }

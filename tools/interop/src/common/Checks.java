@@ -46,9 +46,9 @@ final class Checks {
     sparkAsClient("a batch of 50", blocks("b", 50, 70_000));
     sparkAsClient("100 MiB", blocks("c", 1, LARGE));
     sparkMissesBlock();
-    blockwireAsClient("one block", blocks("d", 1, 1000));
-    blockwireAsClient("a batch of 50", blocks("e", 50, 70_000));
-    blockwireAsClient("100 MiB", blocks("f", 1, LARGE));
+    commandAsClient("one block", "test_d", 1000);
+    commandAsClient("100 MiB", "test_e", LARGE);
+    libraryAsClient(blocks("f", 50, 70_000));
 
     cacheAndFetch(StorageLevel.MEMORY_ONLY_SER(), spark.port());
     passed("blockwire fetches a partition that a Spark job cached");
@@ -80,18 +80,29 @@ final class Checks {
     passed("Spark learns that blockwire lacks a block");
   }
 
-  private void blockwireAsClient(String what, Map<String, byte[]> blocks) throws Exception {
-    for (Map.Entry<String, byte[]> block : blocks.entrySet()) {
-      String name = block.getKey();
-      Path file = Files.write(Files.createTempFile("block", null), block.getValue());
-      blockwire.run("put", "--node", address(spark.port()), "--dialect", dialect,
-          "--level", "MEMORY_AND_DISK_SER", name, file.toString());
-      ByteBuffer sent = ByteBuffer.wrap(block.getValue());
-      require(sent.equals(sparkStore.getLocalBytes(BlockId.apply(name)).get()),
-          "Spark holds other bytes for " + name);
-      require(sent.equals(fetch(spark.port(), name)), name + " came back changed");
-    }
+  private void commandAsClient(String what, String name, int size) throws Exception {
+    byte[] data = content(name, size);
+    Path file = Files.write(Files.createTempFile("block", null), data);
+    blockwire.run("blockwire", "put", "--node", address(spark.port()), "--dialect", dialect,
+        name, file.toString());
+    requireInSpark(name, data);
+    require(ByteBuffer.wrap(data).equals(fetch(spark.port(), name)), name + " came back changed");
     passed("blockwire puts to and gets from Spark: " + what);
+  }
+
+  private void libraryAsClient(Map<String, byte[]> blocks) throws Exception {
+    Path directory = Files.createTempDirectory("blocks");
+    for (Map.Entry<String, byte[]> block : blocks.entrySet()) {
+      Files.write(directory.resolve(block.getKey()), block.getValue());
+    }
+    blockwire.run("examples/interop-batch", address(spark.port()), dialect, directory.toString());
+    blocks.forEach(this::requireInSpark);
+    passed("blockwire puts to and gets from Spark: a batch of 50, and one that Spark lacks");
+  }
+
+  private void requireInSpark(String name, byte[] data) {
+    require(ByteBuffer.wrap(data).equals(sparkStore.getLocalBytes(BlockId.apply(name)).get()),
+        "Spark holds other bytes for " + name);
   }
 
   /** Runs a job, fetches its partition from a port, and has Spark decode those bytes. */
@@ -108,7 +119,8 @@ final class Checks {
   }
 
   private void conform() throws Exception {
-    byte[] output = blockwire.run("conform", "--node", address(spark.port()), "--heavy");
+    byte[] output =
+        blockwire.run("blockwire", "conform", "--node", address(spark.port()), "--heavy");
     String[] lines = new String(output, StandardCharsets.UTF_8).split("\n");
     require(lines[0].contains("dialect " + dialect), "the suite began with: " + lines[0]);
     passed("Spark keeps every MUST rule: " + lines[lines.length - 1]);
@@ -116,18 +128,22 @@ final class Checks {
 
   private ByteBuffer fetch(int port, String name) throws Exception {
     return ByteBuffer.wrap(
-        blockwire.run("get", "--node", address(port), "--dialect", dialect, name));
+        blockwire.run("blockwire", "get", "--node", address(port), "--dialect", dialect, name));
   }
 
   private static Map<String, byte[]> blocks(String prefix, int count, int size) {
     Map<String, byte[]> blocks = new LinkedHashMap<>();
     for (int index = 0; index < count; index++) {
       String name = "test_" + prefix + index;
-      byte[] data = new byte[size];
-      new Random(name.hashCode()).nextBytes(data);
-      blocks.put(name, data);
+      blocks.put(name, content(name, size));
     }
     return blocks;
+  }
+
+  private static byte[] content(String name, int size) {
+    byte[] data = new byte[size];
+    new Random(name.hashCode()).nextBytes(data);
+    return data;
   }
 
   private static String address(int port) {
