@@ -1,6 +1,7 @@
 //! The `blockwire` command.
 
 mod bench;
+mod conform;
 mod daemon;
 mod get;
 mod master;
@@ -31,6 +32,7 @@ enum Command {
     Rm(rm::Args),
     Master(master::Args),
     Status(status::Args),
+    Conform(conform::Args),
     Bench(bench::Args),
 }
 
@@ -43,6 +45,7 @@ fn main() -> ExitCode {
         Command::Rm(args) => rm::run(args),
         Command::Master(args) => master::run(args),
         Command::Status(args) => status::run(args),
+        Command::Conform(args) => conform::run(args),
         Command::Bench(args) => bench::run(args),
     };
     outcome.unwrap_or_else(report)
