@@ -1,0 +1,124 @@
+//! A whole message as the capture shows it.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+
+use blockwire::wire::sasl::SecurityMessage;
+use blockwire::wire::{ChunkHeader, RecordHead, RecordKind};
+use smallvec::SmallVec;
+
+use super::{Kept, Nanos};
+
+/// The record type of a control message, from section 7 of `protocol.md`.
+const CONTROL: RecordKind = RecordKind::Other(17);
+
+pub struct Message {
+    /// Its place among the capture's messages, which is the same on every reading.
+    pub number: u64,
+    pub header: ChunkHeader,
+    /// Where its packets came from, which need not be the IP in the header.
+    pub source: IpAddr,
+    pub receiver: SocketAddr,
+    /// When its first byte passed.
+    pub started: Nanos,
+    /// When its last byte passed.
+    pub finished: Nanos,
+    pub content: Content,
+    /// Its exact bytes, if the [`Stash`](super::Stash) wanted them.
+    pub body: Option<Box<Kept>>,
+}
+
+/// What a body says, without the blocks' data.
+pub enum Content {
+    Records(SmallVec<[Entry; 1]>),
+    /// The text of an error ack.
+    Error(String),
+    Login(SecurityMessage),
+    /// An engine's own message or a malformed one, and why it does not parse.
+    Opaque(String),
+}
+
+/// One record of a block message.
+pub struct Entry {
+    pub head: RecordHead,
+    /// Where the record's data starts in the body.
+    pub offset: usize,
+    pub crc32: u32,
+    /// The start of the data, if the record is of a type that Spark does not have.
+    pub excerpt: Vec<u8>,
+}
+
+impl Message {
+    pub fn is_ack(&self) -> bool {
+        self.header.envelope.is_ack()
+    }
+
+    pub fn is_request(&self) -> bool {
+        !self.is_ack() && !self.header.envelope.security
+    }
+
+    pub fn is_control(&self) -> bool {
+        self.content.entries().iter().any(Entry::is_control)
+    }
+
+    /// A request that parses as records, and is no control message.
+    pub fn is_block_request(&self) -> bool {
+        self.is_request() && matches!(self.content, Content::Records(_)) && !self.is_control()
+    }
+
+    /// The sender's listening port at the IP that its packets came from.
+    pub fn origin(&self) -> SocketAddr {
+        SocketAddr::new(self.source, self.header.sender.port())
+    }
+}
+
+impl Content {
+    pub fn entries(&self) -> &[Entry] {
+        match self {
+            Self::Records(entries) => entries,
+            _ => &[],
+        }
+    }
+
+    pub fn gets(&self) -> impl Iterator<Item = &Entry> {
+        self.entries().iter().filter(|entry| entry.head.kind == RecordKind::Get)
+    }
+
+    pub fn gots(&self) -> impl Iterator<Item = &Entry> {
+        self.entries().iter().filter(|entry| entry.head.kind == RecordKind::Got)
+    }
+
+    pub fn puts(&self) -> impl Iterator<Item = &Entry> {
+        self.entries().iter().filter(|entry| matches!(entry.head.kind, RecordKind::Put(_)))
+    }
+
+    /// Roughly the memory that a message with this content takes.
+    pub fn footprint(&self) -> usize {
+        let of_entry = |e: &Entry| size_of::<Entry>() + e.head.id.name().len() + e.excerpt.len();
+        size_of::<Message>()
+            + match self {
+                Self::Records(entries) => entries.iter().map(of_entry).sum(),
+                Self::Error(text) | Self::Opaque(text) => text.len(),
+                Self::Login(login) => login.connection_id.len() + login.token.len(),
+            }
+    }
+}
+
+impl Entry {
+    pub fn is_control(&self) -> bool {
+        self.head.kind == CONTROL
+    }
+
+    pub fn is_extension(&self) -> bool {
+        matches!(self.head.kind, RecordKind::Other(_))
+    }
+
+    pub fn carries_block(&self) -> bool {
+        matches!(self.head.kind, RecordKind::Got | RecordKind::Put(_))
+    }
+
+    /// Where the record's data lies in the body.
+    pub fn data(&self) -> Range<usize> {
+        self.offset..self.offset + self.head.data_len
+    }
+}

@@ -1,0 +1,261 @@
+//! Turning one direction's bytes and gaps into the messages that are whole.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::net::SocketAddr;
+
+use blockwire::wire::{ChunkHeader, Deframer, FrameError, Piece};
+
+use super::hunt::{Hunt, Identity};
+use super::loss::Loss;
+use super::reassembler::Event;
+use super::{BodyReader, Kept, Losses, Message, Nanos, Stash};
+
+/// A message that lost a chunk never finishes, so past this many, all are given up.
+const MAX_UNFINISHED: usize = 1 << 15;
+
+/// Where all streams put what they find.
+pub struct Harvest {
+    pub stash: Stash,
+    pub messages: Vec<Message>,
+    pub losses: Losses,
+}
+
+pub struct Stream {
+    from: SocketAddr,
+    to: SocketAddr,
+    verdict: Verdict,
+    /// Known only from a header that no loss came before.
+    identity: Option<Identity>,
+    /// It outlives a gap: a message with no chunk in the gap still adds up, and the others never do.
+    deframer: Deframer,
+    /// Present while the place of the next header is unknown.
+    hunt: Option<Hunt>,
+    /// When the header that is being read began.
+    header_time: Option<Nanos>,
+    unfinished: BTreeMap<i32, Box<Unfinished>>,
+    loss: Loss,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verdict {
+    Unknown,
+    Ours,
+    Foreign,
+}
+
+struct Unfinished {
+    started: Nanos,
+    reader: BodyReader,
+    body: Option<Box<Kept>>,
+}
+
+impl Stream {
+    pub fn new(from: SocketAddr, to: SocketAddr, joined_late: bool) -> Self {
+        let mut loss = Loss::default();
+        loss.joined_late = joined_late;
+        Self {
+            from,
+            to,
+            verdict: Verdict::Unknown,
+            identity: None,
+            deframer: Deframer::new(MAX_UNFINISHED),
+            hunt: joined_late.then(|| Hunt::new(None)),
+            header_time: None,
+            unfinished: BTreeMap::new(),
+            loss,
+        }
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        self.verdict
+    }
+
+    /// The bytes that wait for a candidate header to be borne out.
+    pub fn held_bytes(&self) -> usize {
+        self.hunt.as_ref().map_or(0, Hunt::held_bytes)
+    }
+
+    pub fn handle(&mut self, event: Event, harvest: &mut Harvest) {
+        match event {
+            _ if self.verdict == Verdict::Foreign => {}
+            Event::Bytes(data, time) => self.read(data, time, harvest),
+            Event::Missing(count) => {
+                self.loss.missing += count;
+                self.loss.gaps += 1;
+                self.pass_gap(count, harvest);
+            }
+            Event::Snapped(count) => {
+                self.loss.snapped += count;
+                self.pass_gap(count, harvest);
+            }
+        }
+    }
+
+    /// Stops waiting for more evidence about a candidate header.
+    pub fn decide(&mut self, harvest: &mut Harvest) {
+        if let Some(identity) = self.hunt.as_mut().and_then(Hunt::decide) {
+            self.resume(identity, harvest);
+        }
+    }
+
+    pub fn finish(mut self, harvest: &mut Harvest) {
+        self.decide(harvest);
+        self.loss.ends_mid_message = self.hunt.is_none()
+            && (self.deframer.current_chunk().is_some() || self.header_time.is_some());
+        self.end_hunt();
+        self.give_up_unfinished();
+        if self.verdict == Verdict::Ours {
+            harvest.losses.add(self.from, self.to, self.loss);
+        }
+    }
+
+    fn read(&mut self, mut data: &[u8], time: Nanos, harvest: &mut Harvest) {
+        // A short snap length may leave no header whole, and this still tells whose traffic it is.
+        if self.verdict == Verdict::Unknown && data.starts_with(&ChunkHeader::MAGIC) {
+            self.verdict = Verdict::Ours;
+        }
+        if self.hunt.is_none()
+            && let Err(error) = self.deframe(&mut data, time, harvest)
+        {
+            self.reject(error);
+        }
+        if let Some(identity) = self.hunt.as_mut().and_then(|hunt| hunt.push(data, time)) {
+            self.resume(identity, harvest);
+        }
+    }
+
+    fn deframe(
+        &mut self,
+        data: &mut &[u8],
+        time: Nanos,
+        harvest: &mut Harvest,
+    ) -> Result<(), FrameError> {
+        while !data.is_empty() {
+            let started = *self.header_time.get_or_insert(time);
+            if let Some(piece) = self.deframer.next_piece(data)? {
+                self.header_time = None;
+                self.take(piece, started, time, harvest);
+            }
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, piece: Piece, started: Nanos, time: Nanos, harvest: &mut Harvest) {
+        let (header, envelope) = (piece.header, piece.header.envelope);
+        self.verdict = Verdict::Ours;
+        if self.identity.is_none() && self.loss == Loss::default() {
+            self.identity = Some((header.dialect, header.sender));
+        }
+        let whole = if piece.offset == 0 {
+            let body = harvest.stash.open(&header, self.to);
+            let mut message = Unfinished { started, reader: BodyReader::new(envelope), body };
+            message.feed(piece.data);
+            if !piece.is_last() {
+                self.unfinished.insert(envelope.id, Box::new(message));
+                return;
+            }
+            message
+        } else {
+            // A message that a gap has damaged is no longer here.
+            let Some(message) = self.unfinished.get_mut(&envelope.id) else { return };
+            message.feed(piece.data);
+            match piece.is_last().then(|| self.unfinished.remove(&envelope.id)).flatten() {
+                Some(message) => *message,
+                None => return,
+            }
+        };
+        if envelope.error
+            && envelope.is_ack()
+            && let Some(abandoned) = self.deframer.abandon_ack(envelope.ack_id)
+        {
+            self.unfinished.remove(&abandoned);
+        }
+        harvest.messages.push(Message {
+            number: 0,
+            header,
+            source: self.from.ip(),
+            receiver: self.to,
+            started: whole.started.min(time),
+            finished: time,
+            content: whole.reader.finish(),
+            body: whole.body,
+        });
+    }
+
+    fn pass_gap(&mut self, count: u64, harvest: &mut Harvest) {
+        self.decide(harvest);
+        let mut left_of_chunk = 0;
+        if let Some((id, left)) = self.deframer.current_chunk() {
+            if self.unfinished.remove(&id).is_some() || self.header_time.take().is_some() {
+                self.loss.count_incomplete(id);
+            }
+            self.deframer.skip(count.try_into().unwrap_or(usize::MAX));
+            left_of_chunk = left as u64;
+        }
+        self.header_time = None;
+        if count > left_of_chunk {
+            self.start_hunt();
+        }
+    }
+
+    fn reject(&mut self, error: FrameError) {
+        match error {
+            FrameError::NotThisProtocol(_)
+                if self.verdict == Verdict::Unknown && self.loss == Loss::default() =>
+            {
+                self.verdict = Verdict::Foreign;
+                return;
+            }
+            FrameError::TooManyPartial(_) => self.give_up_unfinished(),
+            FrameError::SizeChanged { id, .. } | FrameError::Overrun { id, .. } => {
+                self.unfinished.remove(&id);
+                self.loss.count_incomplete(id);
+            }
+            _ => {}
+        }
+        self.loss.malformed.get_or_insert(error);
+        self.start_hunt();
+    }
+
+    fn start_hunt(&mut self) {
+        self.end_hunt();
+        self.deframer.drop_torn_header();
+        self.header_time = None;
+        self.hunt = Some(Hunt::new(self.identity));
+    }
+
+    fn end_hunt(&mut self) -> Option<Hunt> {
+        self.hunt.take().inspect(|hunt| self.loss.skipped += hunt.skipped() as u64)
+    }
+
+    fn resume(&mut self, (dialect, _): Identity, harvest: &mut Harvest) {
+        let Some(hunt) = self.end_hunt() else { return };
+        if self.deframer.dialect().is_some_and(|before| before != dialect) {
+            self.give_up_unfinished();
+        }
+        let mut packets = hunt.packets();
+        while let Some((mut data, time)) = packets.next() {
+            if let Err(error) = self.deframe(&mut data, time, harvest) {
+                // Hunting through these bytes again could take quadratic time.
+                let rest: usize = packets.map(|(data, _)| data.len()).sum();
+                self.loss.skipped += (data.len() + rest) as u64;
+                return self.reject(error);
+            }
+        }
+    }
+
+    fn give_up_unfinished(&mut self) {
+        self.deframer = Deframer::new(MAX_UNFINISHED);
+        mem::take(&mut self.unfinished).into_keys().for_each(|id| self.loss.count_incomplete(id));
+    }
+}
+
+impl Unfinished {
+    fn feed(&mut self, data: &[u8]) {
+        self.reader.feed(data);
+        if let Some(body) = &mut self.body {
+            body.append(data);
+        }
+    }
+}

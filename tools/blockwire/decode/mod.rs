@@ -1,0 +1,167 @@
+//! `blockwire decode`: what happened in a capture.
+
+mod extract;
+mod filter;
+mod json;
+mod summary;
+mod timeline;
+mod trace;
+mod wording;
+
+use std::io::{self, BufWriter, IsTerminal, StdoutLock, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use self::extract::Extractor;
+use self::filter::Filter;
+use self::summary::Summary;
+use self::timeline::Timeline;
+use self::trace::Trace;
+use crate::capture::{self, Found, Input, Interrupt, Message, Nanos, Pairing, Stash};
+
+/// Show the messages in a packet capture, each request paired with its ack
+#[derive(clap::Args, Debug)]
+#[command(after_help = "\
+Examples:
+  blockwire decode cluster.pcap.gz
+  blockwire decode cluster.pcap --block 'shuffle_3_*' --extract blocks/
+  tcpdump -i any -U -w - tcp | blockwire decode - --json")]
+pub struct Args {
+    /// A pcap or pcapng file, plain or in gzip, or - for standard input
+    capture: PathBuf,
+
+    /// Print one line of JSON per message, and no summary
+    #[arg(long)]
+    json: bool,
+
+    /// Print only the summary
+    #[arg(long, conflicts_with = "json")]
+    summary: bool,
+
+    /// Show login tokens, from which a weak secret can be guessed
+    #[arg(long)]
+    show_tokens: bool,
+
+    #[command(flatten)]
+    filter: Filter,
+
+    /// Write the blocks to files in this new or empty folder
+    #[arg(long, value_name = "DIR")]
+    extract: Option<PathBuf>,
+
+    /// Write the timeline to this file, for ui.perfetto.dev to open
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+}
+
+/// A request and its ack.
+#[derive(Clone, Copy)]
+struct Exchange<'a> {
+    request: &'a Message,
+    ack: &'a Message,
+}
+
+struct Decoder {
+    args: Args,
+    out: BufWriter<StdoutLock<'static>>,
+    pairing: Pairing,
+    /// When the first message began, which is the zero of the times shown.
+    start: Option<Nanos>,
+    timeline: Timeline,
+    summary: Summary,
+    extractor: Option<Extractor>,
+    trace: Option<Trace>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let input = Input::open(&args.capture)?;
+    let interrupt = Interrupt::catch()?;
+    let stash = if args.extract.is_some() { Stash::new(|_, _| true) } else { Stash::nothing() };
+    // Lines that scroll past show progress by themselves, and would tear a bar.
+    let activity = (args.summary || !io::stdout().is_terminal()).then_some("decoding");
+    let mut decoder = Decoder {
+        out: BufWriter::with_capacity(64 << 10, io::stdout().lock()),
+        pairing: Pairing::default(),
+        start: None,
+        timeline: Timeline::new(args.show_tokens),
+        summary: Summary::default(),
+        extractor: args.extract.as_deref().map(Extractor::create).transpose()?,
+        trace: args.trace.as_deref().map(Trace::create).transpose()?,
+        args,
+    };
+    let report = capture::scan(input, stash, activity, &interrupt, |found| match found {
+        Found::Message(message) => decoder.take(message),
+        Found::Lull => Ok(decoder.out.flush()?),
+    })?;
+    decoder.finish()?;
+    report.tell()?;
+    Ok(if interrupt.happened() { Interrupt::STATUS.into() } else { ExitCode::SUCCESS })
+}
+
+impl Exchange<'_> {
+    /// From the request's first byte to the ack's last.
+    fn latency(self) -> Nanos {
+        self.ack.finished - self.request.started
+    }
+}
+
+impl Decoder {
+    fn take(&mut self, mut message: Message) -> Result<()> {
+        let start = *self.start.get_or_insert(message.started);
+        let body = message.body.take();
+        let partner = self.pairing.take_partner(&message);
+        let exchange = partner.as_ref().map(|partner| match message.is_ack() {
+            true => Exchange { request: partner, ack: &message },
+            false => Exchange { request: &message, ack: partner },
+        });
+        let filter = &self.args.filter;
+        if filter.selects(&message) || partner.as_ref().is_some_and(|other| filter.selects(other)) {
+            if self.args.json {
+                json::write(&mut self.out, &message, exchange, self.args.show_tokens)?;
+            } else if !self.args.summary {
+                self.timeline.write(&mut self.out, start, &message, exchange)?;
+            }
+            self.summary.count(&message, exchange);
+            if let (Some(extractor), Some(mut body)) = (&mut self.extractor, body) {
+                let mut wanted =
+                    message.content.entries().iter().filter(|e| filter.wants(&e.head.id));
+                wanted.try_for_each(|entry| extractor.save(entry, &mut body))?;
+            }
+            if let (Some(trace), Some(exchange)) = (&mut self.trace, exchange) {
+                trace.add(start, exchange.request, Some(exchange.ack))?;
+            }
+        }
+        if partner.is_none() {
+            self.pairing.wait(message);
+            self.count_unpaired()?;
+        }
+        Ok(())
+    }
+
+    fn count_unpaired(&mut self) -> Result<()> {
+        for message in self.pairing.drain_given_up().filter(|m| self.args.filter.selects(m)) {
+            self.summary.count_unpaired(&message);
+            if let Some(trace) = self.trace.as_mut().filter(|_| message.is_request()) {
+                trace.add(self.start.unwrap_or_default(), &message, None)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<()> {
+        self.pairing.finish();
+        self.count_unpaired()?;
+        self.trace.map(Trace::finish).transpose()?;
+        if let Some(start) = self.start.filter(|_| !self.args.json) {
+            if !self.args.summary {
+                writeln!(self.out)?;
+            }
+            self.summary.write(&mut self.out, start)?;
+        }
+        self.out.flush()?;
+        self.extractor.inspect(Extractor::tell);
+        Ok(())
+    }
+}

@@ -1,0 +1,179 @@
+//! The figures at the end of a timeline.
+
+use std::io::{self, Write};
+use std::time::{Duration, UNIX_EPOCH};
+
+use hdrhistogram::Histogram;
+use indicatif::HumanBytes;
+
+use super::Exchange;
+use super::wording::{description, milliseconds, seconds};
+use crate::capture::{Census, Content, Message, Nanos};
+
+const SLOWEST_SHOWN: usize = 5;
+const EXAMPLES_SHOWN: usize = 10;
+const PEERS_SHOWN: usize = 50;
+
+pub struct Summary {
+    census: Census,
+    messages: u64,
+    requests: u64,
+    logins: u64,
+    acks_without_request: u64,
+    end: Nanos,
+    latencies: Histogram<u64>,
+    /// Slowest first.
+    slowest: Vec<(Nanos, Example)>,
+    errors: Examples,
+    unanswered: Examples,
+}
+
+struct Example {
+    time: Nanos,
+    text: String,
+}
+
+/// A count, and the first few.
+#[derive(Default)]
+struct Examples {
+    count: usize,
+    first: Vec<Example>,
+}
+
+impl Default for Summary {
+    fn default() -> Self {
+        Self {
+            census: Census::default(),
+            messages: 0,
+            requests: 0,
+            logins: 0,
+            acks_without_request: 0,
+            end: 0,
+            latencies: Histogram::new_with_max(u64::MAX, 3).expect("the bounds are valid"),
+            slowest: Vec::new(),
+            errors: Examples::default(),
+            unanswered: Examples::default(),
+        }
+    }
+}
+
+impl Summary {
+    pub fn count(&mut self, message: &Message, exchange: Option<Exchange>) {
+        self.census.count(message);
+        self.messages += 1;
+        self.requests += u64::from(message.is_request());
+        self.logins += u64::from(message.header.envelope.security);
+        self.end = self.end.max(message.finished);
+        if matches!(message.content, Content::Error(_)) {
+            self.errors.add(|| match exchange {
+                Some(Exchange { request, .. }) => {
+                    let Example { time, text } = Example::of(request);
+                    Example { time, text: format!("{text}: {}", description(message)) }
+                }
+                None => Example::of(message),
+            });
+        }
+        if let Some(exchange) = exchange {
+            let latency = exchange.latency();
+            self.latencies.saturating_record(latency);
+            let rank = self.slowest.partition_point(|(slower, _)| *slower >= latency);
+            if rank < SLOWEST_SHOWN {
+                self.slowest.truncate(SLOWEST_SHOWN - 1);
+                self.slowest.insert(rank, (latency, Example::of(exchange.request)));
+            }
+        }
+    }
+
+    pub fn count_unpaired(&mut self, message: &Message) {
+        match message.is_ack() {
+            true => self.acks_without_request += 1,
+            false => self.unanswered.add(|| Example::of(message)),
+        }
+    }
+
+    pub fn write(&self, out: &mut impl Write, start: Nanos) -> io::Result<()> {
+        let Self { messages, requests, logins, .. } = self;
+        let acks = messages.saturating_sub(requests + logins);
+        let date = humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_nanos(start));
+        writeln!(
+            out,
+            "Messages: {messages} (requests: {requests}, acks: {acks}, login: {logins})"
+        )?;
+        writeln!(out, "Time: {} s from {date}", seconds(self.end.saturating_sub(start)))?;
+        self.write_peers(out)?;
+        if let Some(&(max, _)) = self.slowest.first() {
+            write!(out, "\nLatency:")?;
+            for percentile in [50.0, 90.0, 99.0, 99.9] {
+                // The histogram rounds up, which must not pass the exact maximum.
+                let latency = self.latencies.value_at_percentile(percentile).min(max);
+                write!(out, " p{percentile} {},", milliseconds(latency))?;
+            }
+            writeln!(out, " max {}\n\nSlowest requests:", milliseconds(max))?;
+            for (latency, example) in &self.slowest {
+                writeln!(out, "{}  [{}]", example.line(start), milliseconds(*latency))?;
+            }
+        }
+        self.errors.write(out, "Errors", start)?;
+        self.unanswered.write(out, "Never answered", start)?;
+        match self.acks_without_request {
+            0 => Ok(()),
+            count => writeln!(out, "\nAcks whose request is not in the capture: {count}"),
+        }
+    }
+
+    fn write_peers(&self, out: &mut impl Write) -> io::Result<()> {
+        let mut nodes = self.census.nodes();
+        nodes.sort_by_key(|node| std::cmp::Reverse(node.sent.bytes + node.received.bytes));
+        let mut rows = vec![["Peer", "Sent", "Bytes", "Received", "Bytes"].map(String::from)];
+        rows.extend(nodes.iter().take(PEERS_SHOWN).map(|node| {
+            let addresses: Vec<_> = node.addresses().map(|address| address.to_string()).collect();
+            [
+                addresses.join(" = "),
+                node.sent.messages.to_string(),
+                HumanBytes(node.sent.bytes).to_string(),
+                node.received.messages.to_string(),
+                HumanBytes(node.received.bytes).to_string(),
+            ]
+        }));
+        let width = rows.iter().map(|[peer, ..]| peer.len()).max().unwrap_or_default();
+        writeln!(out)?;
+        for [peer, sent, sent_bytes, received, received_bytes] in rows {
+            let padding = " ".repeat(width - peer.len());
+            writeln!(
+                out,
+                "{peer}{padding} {sent:>10} {sent_bytes:>11} {received:>10} {received_bytes:>11}"
+            )?;
+        }
+        write_remainder(out, nodes.len().saturating_sub(PEERS_SHOWN))
+    }
+}
+
+impl Example {
+    fn of(message: &Message) -> Self {
+        let (header, to) = (&message.header, message.receiver);
+        let text =
+            format!("{} > {to}  #{} {}", header.sender, header.envelope.id, description(message));
+        Self { time: message.finished, text }
+    }
+
+    fn line(&self, start: Nanos) -> String {
+        format!("{:>11}  {}", seconds(self.time.saturating_sub(start)), self.text)
+    }
+}
+
+impl Examples {
+    fn add(&mut self, example: impl FnOnce() -> Example) {
+        self.count += 1;
+        self.first.extend((self.count <= EXAMPLES_SHOWN).then(example));
+    }
+
+    fn write(&self, out: &mut impl Write, title: &str, start: Nanos) -> io::Result<()> {
+        writeln!(out, "\n{title}: {}", self.count)?;
+        self.first.iter().try_for_each(|example| writeln!(out, "{}", example.line(start)))?;
+        write_remainder(out, self.count - self.first.len())
+    }
+}
+
+fn write_remainder(out: &mut impl Write, count: usize) -> io::Result<()> {
+    if count == 0 { Ok(()) } else { writeln!(out, "   and {count} more") }
+}
