@@ -11,7 +11,7 @@ use pcap_file::pcapng::blocks::{
 };
 use pcap_file::pcapng::{Block, PcapNgParseError, PcapNgParser};
 
-use crate::capture::Nanos;
+use super::Nanos;
 
 /// A packet as it was captured.
 pub struct Frame<'a> {

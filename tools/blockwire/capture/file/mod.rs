@@ -16,7 +16,7 @@ use pcap_file::DataLink;
 
 use self::container::Container;
 use self::packet::Unusable;
-use super::Segment;
+use super::{Nanos, Segment};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// Small enough that a batch is still in the cache when it is decoded.

@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use etherparse::{EtherType, IpNumber, LaxNetSlice, LaxSlicedPacket, LenSource, TransportSlice};
 use pcap_file::DataLink;
 
+use super::Segment;
 use super::container::Frame;
-use crate::capture::Segment;
 
 /// Why a frame yields no TCP segment.
 pub enum Unusable {

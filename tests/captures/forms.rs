@@ -1,0 +1,149 @@
+//! Containers, networks and connection histories that the recordings lack.
+
+use std::fs;
+use std::time::Duration;
+
+use blockwire::wire::Envelope;
+use pcap_file::pcap::{PcapHeader, PcapTsResolution};
+use pcap_file::pcapng::PcapNgWriter;
+use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketBlock;
+use pcap_file::pcapng::blocks::interface_description::InterfaceDescriptionBlock;
+use pcap_file::{DataLink, Endianness};
+
+use crate::craft::{CLIENT, Link, Packet, SERVER, Talk, get, got, pcap, pcap_with};
+use crate::tool::{decode, fixture};
+
+fn fetch(mut talk: Talk) -> Talk {
+    talk.request(5, &[get("rdd_1_0")]).ack(5, &[got("rdd_1_0", b"abc")]);
+    talk
+}
+
+#[track_caller]
+fn assert_is_the_fetch(capture: &[u8]) {
+    let decoded = decode(capture, &["--json"]).exits(0);
+    assert_eq!((decoded.ids(), decoded.err.as_str()), (vec![5, -5], ""));
+    let ack = &decoded.messages()[1];
+    assert_eq!(ack["blocks"][0]["crc32"], "352441c2");
+    assert_eq!(ack["latency_ns"], 1_000_000);
+}
+
+#[test]
+fn pcap_in_either_byte_order_and_precision() {
+    for endianness in [Endianness::Big, Endianness::Little] {
+        for ts_resolution in [PcapTsResolution::MicroSecond, PcapTsResolution::NanoSecond] {
+            let header = PcapHeader {
+                endianness,
+                ts_resolution,
+                datalink: DataLink::RAW,
+                ..Default::default()
+            };
+            assert_is_the_fetch(&pcap_with(header, &fetch(Talk::new()).packets));
+        }
+    }
+}
+
+#[test]
+fn pcapng_with_two_interfaces_of_different_link_types() {
+    let mut writer = PcapNgWriter::new(Vec::new()).unwrap();
+    for link in [DataLink::RAW, DataLink::NULL] {
+        writer.write_pcapng_block(InterfaceDescriptionBlock::new(link, 0)).unwrap();
+    }
+    for (interface_id, packet) in [0, 1].into_iter().cycle().zip(fetch(Talk::new()).packets) {
+        let link_header: &[u8] = if interface_id == 1 { &[2, 0, 0, 0] } else { &[] };
+        let data = [link_header, &packet.ip()].concat();
+        let (timestamp, original_len, options) = (packet.time, data.len() as u32, Vec::new());
+        let block = EnhancedPacketBlock {
+            interface_id,
+            timestamp,
+            original_len,
+            data: data.into(),
+            options,
+        };
+        writer.write_pcapng_block(block).unwrap();
+    }
+    assert_is_the_fetch(&writer.into_inner());
+}
+
+#[test]
+fn ipv6() {
+    let (client, server) = ("[::1]:7001", "[::1]:7002");
+    assert_is_the_fetch(
+        &fetch(Talk::over(Link::new(client, server), Link::new(server, client))).pcap(),
+    );
+}
+
+#[test]
+fn a_node_whose_headers_name_another_of_its_addresses_is_one_peer() {
+    let claimed = "127.0.1.1:7001";
+    let requests = Link { sender: claimed.parse().unwrap(), ..Link::new(CLIENT, SERVER) };
+    let capture = fetch(Talk::over(requests, Link::new(SERVER, claimed))).pcap();
+    assert_is_the_fetch(&capture);
+    let summary = decode(&capture, &["--summary"]).out;
+    let rows: Vec<_> = summary.lines().filter(|line| line.starts_with("127.")).collect();
+    assert_eq!(rows.len(), 2, "{summary}");
+    assert!(rows[0].starts_with("127.0.0.1:7001 = 127.0.1.1:7001"), "{summary}");
+}
+
+#[test]
+fn hosts_that_share_a_port_and_an_id_are_paired_apart() {
+    let talk = |client, delay| {
+        let mut talk = Talk::over(Link::new(client, SERVER), Link::new(SERVER, client));
+        talk.request(5, &[]).now += Duration::from_millis(delay);
+        talk.ack(5, &[]);
+        talk.packets
+    };
+    let mut late = talk("127.0.0.3:7001", 20);
+    late.iter_mut().for_each(|packet| packet.time += Duration::from_micros(300));
+    let mut packets = [talk("127.0.0.2:7001", 10), late].concat();
+    packets.sort_by_key(|packet| packet.time);
+    let messages = decode(&pcap(&packets), &["--json"]).messages();
+    assert_eq!([&messages[2]["latency_ns"], &messages[3]["latency_ns"]], [11_000_000, 21_000_000]);
+}
+
+#[test]
+fn a_restarted_node_reuses_its_ports_and_ids() {
+    let mut talk = Talk::new();
+    talk.request(5, &[get("rdd_0_0")]).now += Duration::from_secs(9);
+    talk.requests.sequence = 7;
+    talk.packets.push(Packet { time: talk.now, ..talk.requests.syn() });
+    decode(&fetch(talk).pcap(), &[])
+        .prints("#5 got rdd_1_0 3 B  [1.000 ms]")
+        .prints("Never answered: 1\n   0.000000  127.0.0.1:7001 > 127.0.0.1:7002  #5 get rdd_0_0");
+}
+
+#[test]
+fn an_ack_that_is_stored_before_its_request_is_still_paired() {
+    let mut talk = fetch(Talk::new());
+    talk.packets.swap(2, 3);
+    decode(&talk.pcap(), &[]).prints("[1.000 ms]").prints("Never answered: 0");
+}
+
+fn download_of_our_bytes() -> Vec<Packet> {
+    let mut web = Link::new("127.0.0.1:80", "127.0.0.1:5000");
+    let file = web.message(Envelope::request(9), &[get("rdd_9_9")]);
+    vec![web.syn(), web.packet(b"HTTP/1.1 200 OK\r\n\r\n"), web.packet(&file)]
+}
+
+#[test]
+fn other_traffic_is_passed_over() {
+    assert_is_the_fetch(&pcap(&[download_of_our_bytes(), fetch(Talk::new()).packets].concat()));
+}
+
+#[test]
+fn a_file_without_our_traffic_is_told_so() {
+    decode(&pcap(&download_of_our_bytes()), &[])
+        .exits(1)
+        .says("holds no blockwire or Spark NIO traffic");
+    decode(b"This is a letter, and long enough for a header.", &[]).exits(1).says("not a capture");
+    decode(b"", &[]).exits(1).says("empty");
+    let radio = PcapHeader { datalink: DataLink::IEEE802_11, ..Default::default() };
+    decode(&pcap_with(radio, &Talk::new().packets), &[]).exits(1).says("link type IEEE802_11");
+}
+
+#[test]
+fn gzip_that_is_cut_short_yields_its_start() {
+    let whole = fs::read(fixture("captures/spark-1.5-basic.pcap.gz")).unwrap();
+    let all = decode(&whole, &["--json"]).out;
+    let start = decode(&whole[..whole.len() / 2], &["--json"]).exits(0).says("cut short").out;
+    assert!(!start.is_empty() && start.len() < all.len() && all.starts_with(&start));
+}

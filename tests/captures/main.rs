@@ -1,0 +1,9 @@
+//! `decode`, `replay` and `serve --record`, run as a user runs them.
+#![cfg(feature = "cli")]
+
+mod craft;
+mod damage;
+mod forms;
+mod output;
+mod recordings;
+mod tool;
