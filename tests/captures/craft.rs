@@ -54,6 +54,13 @@ pub fn put(name: &str, data: &[u8]) -> Record {
 }
 
 impl Packet {
+    /// The receiver's word that it has all up to the end of this packet.
+    pub fn tcp_ack(&self) -> Self {
+        let end = self.sequence.wrapping_add(self.payload.len() as u32 + u32::from(self.syn));
+        let (from, to, payload) = (self.to, self.from, Vec::new());
+        Self { time: self.time, from, to, sequence: 1, ack: Some(end), syn: false, payload }
+    }
+
     pub fn ip(&self) -> Vec<u8> {
         let ip = match (self.from.ip(), self.to.ip()) {
             (IpAddr::V4(from), IpAddr::V4(to)) => {

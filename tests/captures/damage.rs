@@ -127,8 +127,7 @@ fn messages_behind_a_gap_keep_their_place_in_time() {
 fn a_last_packet_that_only_its_tcp_ack_shows_is_reported() {
     let mut talk = Talk::new();
     let last = talk.request(2, &[]).request(3, &[]).packets.pop().unwrap();
-    let (from, to, ack) = (last.to, last.from, Some(talk.requests.sequence));
-    talk.packets.push(Packet { from, to, ack, payload: Vec::new(), ..last });
+    talk.packets.push(last.tcp_ack());
     decode(&talk.pcap(), &[]).says("missing from the capture (45 bytes");
 }
 

@@ -1,6 +1,5 @@
 //! Containers, networks and connection histories that the recordings lack.
 
-use std::fs;
 use std::time::Duration;
 
 use blockwire::wire::Envelope;
@@ -11,7 +10,7 @@ use pcap_file::pcapng::blocks::interface_description::InterfaceDescriptionBlock;
 use pcap_file::{DataLink, Endianness};
 
 use crate::craft::{CLIENT, Link, Packet, SERVER, Talk, get, got, pcap, pcap_with};
-use crate::tool::{decode, fixture};
+use crate::tool::{decode, recording};
 
 fn fetch(mut talk: Talk) -> Talk {
     talk.request(5, &[get("rdd_1_0")]).ack(5, &[got("rdd_1_0", b"abc")]);
@@ -142,7 +141,7 @@ fn a_file_without_our_traffic_is_told_so() {
 
 #[test]
 fn gzip_that_is_cut_short_yields_its_start() {
-    let whole = fs::read(fixture("captures/spark-1.5-basic.pcap.gz")).unwrap();
+    let whole = recording("1.5-basic");
     let all = decode(&whole, &["--json"]).out;
     let start = decode(&whole[..whole.len() / 2], &["--json"]).exits(0).says("cut short").out;
     assert!(!start.is_empty() && start.len() < all.len() && all.starts_with(&start));

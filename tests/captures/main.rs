@@ -5,5 +5,8 @@ mod craft;
 mod damage;
 mod forms;
 mod output;
+mod record;
 mod recordings;
+mod replay;
+mod scale;
 mod tool;

@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::craft::{Talk, get, got, put};
-use crate::tool::{blockwire, decode, fixture, run, text};
+use crate::tool::{blockwire, decode, fixture, recording, run, text};
 
 fn three_requests() -> Vec<u8> {
     let mut talk = Talk::new();
@@ -62,7 +62,7 @@ fn filters_keep_a_request_with_its_ack() {
     assert_eq!(ids(&["--block", "rdd_2*", "--block", "shuffle*"]), [3, -3, 4]);
     assert_eq!(ids(&["--block", "rdd_1"]), [0; 0]);
 
-    let three_nodes = fs::read(fixture("captures/spark-1.0-replication.pcap.gz")).unwrap();
+    let three_nodes = recording("1.0-replication");
     for (peer, count) in [("127.0.0.1:42329", 4), ("46159", 4), ("127.0.0.1", 6), ("127.0.0.2", 0)]
     {
         assert_eq!(decode(&three_nodes, &["--json", "--peer", peer]).ids().len(), count, "{peer}");
@@ -124,7 +124,8 @@ fn the_trace_has_a_slice_for_each_request() {
     let events = trace["traceEvents"].as_array().unwrap();
     assert_eq!(events[0]["args"]["name"], "127.0.0.1:7002");
     let slices = Vec::from_iter(events[1..].chunks(2).map(|pair| {
-        assert!(pair[0]["ph"] == "b" && pair[1]["ph"] == "e" && pair[0]["id"] == pair[1]["id"]);
+        assert!(pair[0]["ph"] == "b" && pair[1]["ph"] == "e" && pair[0]["pid"] == events[0]["pid"]);
+        assert_eq!(pair[0]["id2"]["local"].as_str().unwrap(), pair[1]["id2"]["local"]);
         format!("{} {} {}", pair[0]["name"].as_str().unwrap(), pair[0]["ts"], pair[1]["ts"])
     }));
     let expected = [

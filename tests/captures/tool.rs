@@ -1,16 +1,23 @@
 //! Running the binary.
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::thread;
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 pub struct Run {
     pub status: i32,
     pub out: String,
     pub err: String,
+}
+
+/// A `blockwire serve` of our own.
+pub struct Node {
+    pub address: String,
+    child: Child,
 }
 
 pub fn blockwire(args: &[&str]) -> Command {
@@ -78,4 +85,32 @@ impl Run {
     pub fn ids(&self) -> Vec<i64> {
         self.messages().iter().map(|message| message["id"].as_i64().unwrap()).collect()
     }
+}
+
+impl Node {
+    pub fn start(options: &[&str]) -> Self {
+        let mut command = blockwire(&[&["serve", "--listen", "127.0.0.1:0"], options].concat());
+        let mut child = command.stderr(Stdio::null()).spawn().unwrap();
+        let line = BufReader::new(child.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        Self { address: line.strip_prefix("listening on ").unwrap().into(), child }
+    }
+
+    pub fn stop(mut self) {
+        kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
+        assert!(self.child.wait().unwrap().success());
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).ok();
+    }
+}
+
+pub fn replay(capture: &[u8], node: &str, options: &[&str]) -> Run {
+    run(&[&["replay", "-", "--node", node], options].concat(), capture)
+}
+
+pub fn recording(name: &str) -> Vec<u8> {
+    std::fs::read(fixture(&format!("captures/spark-{name}.pcap.gz"))).unwrap()
 }

@@ -2,13 +2,19 @@
 
 mod census;
 mod file;
+mod input;
+mod interrupt;
 mod pairing;
 mod peer;
+mod recorder;
 mod scan;
 mod traffic;
 
 pub use census::{Census, Node};
+pub use input::{Input, Rereadable};
+pub use interrupt::{Interrupt, Interrupted};
 pub use pairing::Pairing;
 pub use peer::Peer;
-pub use scan::{Found, Input, Interrupt, Report, scan};
+pub use recorder::Recorder;
+pub use scan::{Found, scan};
 pub use traffic::{BodyReader, Content, Entry, Kept, Message, Nanos, Segment, Stash};

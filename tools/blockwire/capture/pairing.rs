@@ -35,20 +35,20 @@ impl Pairing {
         if entry.get().is_empty() {
             entry.remove();
         }
-        self.weight -= partner.content.footprint();
+        self.weight -= partner.footprint();
         Some(partner)
     }
 
     /// Keeps a message that has no partner yet.
     pub fn wait(&mut self, message: Message) {
         let Some(key) = key(&message) else { return };
-        self.weight += message.content.footprint();
+        self.weight += message.footprint();
         let waiting = self.waiting.entry(key).or_insert_with(|| Vec::with_capacity(1));
         // An id comes round again when its sender restarts, and then the first is never answered.
         let route = |m: &Message| (m.is_ack(), m.source, m.receiver);
         let stale = waiting.iter().position(|other| route(other) == route(&message));
         if let Some(at) = stale.or((waiting.len() == MAX_PER_KEY).then_some(0)) {
-            self.weight -= waiting[at].content.footprint();
+            self.weight -= waiting[at].footprint();
             self.given_up.push(waiting.remove(at));
         }
         waiting.push(message);

@@ -1,29 +1,14 @@
 //! One reading of a capture, from its first byte to a report of what it lacks.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
-
 use anyhow::{Context, Result, bail};
 use crossbeam_channel::RecvTimeoutError;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::file::{Delivery, FileReport, SegmentReader};
 use super::traffic::{Connections, Losses};
-use super::{Message, Stash};
+use super::{Input, Interrupt, Message, Stash};
 
-/// A capture that is ready to be read.
-pub struct Input {
-    name: String,
-    bytes: Box<dyn Read + Send>,
-    /// Unknown for a pipe.
-    len: Option<u64>,
-}
-
+#[expect(clippy::large_enum_variant, reason = "nearly every one is a message")]
 pub enum Found {
     Message(Message),
     /// The input has nothing more for now, so a live reader should be shown what there is.
@@ -38,51 +23,6 @@ pub struct Report {
     losses: Losses,
 }
 
-/// Set by the first Ctrl-C. The second ends the process.
-#[derive(Clone)]
-pub struct Interrupt(Arc<AtomicBool>);
-
-impl Interrupt {
-    /// How long a wait may go without a look at the flag.
-    pub const POLL: Duration = Duration::from_millis(50);
-    /// The shell's status for a process that Ctrl-C ended.
-    pub const STATUS: u8 = 130;
-
-    pub fn catch() -> io::Result<Self> {
-        let flag = Arc::new(AtomicBool::new(false));
-        for signal in [SIGINT, SIGTERM] {
-            signal_hook::flag::register_conditional_default(signal, flag.clone())?;
-            signal_hook::flag::register(signal, flag.clone())?;
-        }
-        Ok(Self(flag))
-    }
-
-    pub fn happened(&self) -> bool {
-        self.0.load(Relaxed)
-    }
-}
-
-impl Input {
-    /// The file at `path`, or standard input for `-`.
-    pub fn open(path: &Path) -> Result<Self> {
-        if path == "-" {
-            return Ok(Self {
-                name: "standard input".into(),
-                bytes: Box::new(io::stdin()),
-                len: None,
-            });
-        }
-        let name = path.display().to_string();
-        let file = File::open(path).with_context(|| format!("cannot open {name}"))?;
-        Self::of_file(name, file)
-    }
-
-    fn of_file(name: String, file: File) -> Result<Self> {
-        let metadata = file.metadata()?;
-        Ok(Self { name, len: metadata.is_file().then_some(metadata.len()), bytes: Box::new(file) })
-    }
-}
-
 /// Gives `visit` every whole message. `activity` labels a progress bar, which only a terminal shows.
 pub fn scan(
     input: Input,
@@ -91,12 +31,12 @@ pub fn scan(
     interrupt: &Interrupt,
     mut visit: impl FnMut(Found) -> Result<()>,
 ) -> Result<Report> {
-    let Input { name, bytes, len } = input;
+    let Input { name, file, len } = input;
     let bar = activity.map_or_else(ProgressBar::hidden, |activity| progress_bar(activity, len));
-    let reader = SegmentReader::spawn(bytes);
+    let reader = SegmentReader::spawn(file);
     let mut connections = Connections::new(stash);
     let file = loop {
-        if interrupt.happened() {
+        if interrupt.check().is_err() {
             break None;
         }
         match reader.deliveries.recv_timeout(Interrupt::POLL) {

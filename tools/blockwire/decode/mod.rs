@@ -97,7 +97,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     })?;
     decoder.finish()?;
     report.tell()?;
-    Ok(if interrupt.happened() { Interrupt::STATUS.into() } else { ExitCode::SUCCESS })
+    Ok(interrupt.check().map_or_else(ExitCode::from, |()| ExitCode::SUCCESS))
 }
 
 impl Exchange<'_> {

@@ -1,7 +1,8 @@
 //! The timeline in the Trace Event format of Chrome, which Perfetto opens.
 //!
 //! Each node that receives requests is a process. Requests overlap without nesting, so each is an
-//! asynchronous slice: a `b` and an `e` event that share an id.
+//! asynchronous slice: a `b` and an `e` event that share an id. A plain `id` would take the
+//! slice out of its process.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -44,7 +45,7 @@ impl Trace {
         let name = format!("{kind} from {}{outcome}", request.header.sender);
         let event = |phase: &str, time: Nanos, args: Value| {
             json!({
-                "ph": phase, "cat": "request", "name": name, "id": request.number,
+                "ph": phase, "cat": "request", "name": name, "id2": { "local": request.number.to_string() },
                 "pid": pid, "tid": pid, "ts": time.saturating_sub(start) as f64 / 1e3, "args": args,
             })
         };

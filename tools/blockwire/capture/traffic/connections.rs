@@ -100,11 +100,7 @@ impl Connections {
     pub fn drain(&mut self) -> impl Iterator<Item = Message> {
         let messages = &mut self.harvest.messages;
         if self.behind {
-            let weight = |message: &Message| {
-                message.content.footprint()
-                    + message.body.as_ref().map_or(0, |_| message.header.total_size)
-            };
-            let added: usize = messages[self.delayed.0..].iter().map(weight).sum();
+            let added: usize = messages[self.delayed.0..].iter().map(Message::footprint).sum();
             self.delayed = (messages.len(), self.delayed.1 + added);
         }
         let mut ready = 0;

@@ -66,6 +66,17 @@ impl Message {
         self.is_request() && matches!(self.content, Content::Records(_)) && !self.is_control()
     }
 
+    /// Roughly the bytes that holding it takes.
+    pub fn footprint(&self) -> usize {
+        let of_entry = |e: &Entry| size_of::<Entry>() + e.head.id.name().len() + e.excerpt.len();
+        let content = match &self.content {
+            Content::Records(entries) => entries.iter().map(of_entry).sum(),
+            Content::Error(text) | Content::Opaque(text) => text.len(),
+            Content::Login(login) => login.connection_id.len() + login.token.len(),
+        };
+        size_of::<Self>() + content + self.body.as_ref().map_or(0, |_| self.header.total_size)
+    }
+
     /// The sender's listening port at the IP that its packets came from.
     pub fn origin(&self) -> SocketAddr {
         SocketAddr::new(self.source, self.header.sender.port())
@@ -90,17 +101,6 @@ impl Content {
 
     pub fn puts(&self) -> impl Iterator<Item = &Entry> {
         self.entries().iter().filter(|entry| matches!(entry.head.kind, RecordKind::Put(_)))
-    }
-
-    /// Roughly the memory that a message with this content takes.
-    pub fn footprint(&self) -> usize {
-        let of_entry = |e: &Entry| size_of::<Entry>() + e.head.id.name().len() + e.excerpt.len();
-        size_of::<Message>()
-            + match self {
-                Self::Records(entries) => entries.iter().map(of_entry).sum(),
-                Self::Error(text) | Self::Opaque(text) => text.len(),
-                Self::Login(login) => login.connection_id.len() + login.token.len(),
-            }
     }
 }
 

@@ -20,15 +20,18 @@ pub struct Stash {
     in_memory: Arc<AtomicUsize>,
 }
 
-/// One body. A failure to keep it shows when it is read.
+/// One body.
 pub enum Kept {
-    Memory(Vec<u8>, #[expect(dead_code, reason = "held for its drop")] Share),
-    Disk(BufWriter<File>),
-    Failed(io::Error),
+    Memory(Budgeted),
+    /// A failure to keep it shows when it is read.
+    Disk(io::Result<BufWriter<File>>),
 }
 
-/// A part of the memory budget, given back on drop.
-pub struct Share(usize, Arc<AtomicUsize>);
+/// Bytes whose capacity counts against the memory budget until they are dropped.
+pub struct Budgeted {
+    bytes: Vec<u8>,
+    in_memory: Arc<AtomicUsize>,
+}
 
 impl Stash {
     /// Keeps the bodies for whose first header and receiver `wanted` is true.
@@ -41,51 +44,67 @@ impl Stash {
     }
 
     pub(super) fn open(&self, header: &ChunkHeader, receiver: SocketAddr) -> Option<Box<Kept>> {
-        let size = header.total_size;
-        (self.wanted)(header, receiver).then(|| {
-            Box::new(
-                if size <= ALWAYS_IN_MEMORY || self.in_memory.load(Relaxed) + size <= MEMORY_BUDGET
-                {
-                    self.in_memory.fetch_add(size, Relaxed);
-                    Kept::Memory(Vec::with_capacity(size), Share(size, self.in_memory.clone()))
-                } else {
-                    tempfile::tempfile().map(BufWriter::new).map_or_else(Kept::Failed, Kept::Disk)
-                },
-            )
-        })
+        (self.wanted)(header, receiver).then(|| Box::new(self.room_for(header.total_size)))
+    }
+
+    fn room_for(&self, size: usize) -> Kept {
+        if size > ALWAYS_IN_MEMORY && self.in_memory.load(Relaxed) + size > MEMORY_BUDGET {
+            return Kept::Disk(tempfile::tempfile().map(BufWriter::new).map_err(explain));
+        }
+        let bytes = Vec::with_capacity(size);
+        self.in_memory.fetch_add(bytes.capacity(), Relaxed);
+        Kept::Memory(Budgeted { bytes, in_memory: self.in_memory.clone() })
     }
 }
 
 impl Kept {
     pub(super) fn append(&mut self, data: &[u8]) {
         match self {
-            Self::Memory(bytes, _) => bytes.extend_from_slice(data),
+            Self::Memory(kept) => kept.bytes.extend_from_slice(data),
             Self::Disk(file) => {
-                if let Err(error) = file.write_all(data) {
-                    *self = Self::Failed(error);
+                if let Ok(Err(error)) = file.as_mut().map(|file| file.write_all(data)) {
+                    *file = Err(explain(error));
                 }
             }
-            Self::Failed(_) => {}
         }
     }
 
     /// Writes out the bytes at `range` of the body.
     pub fn copy_to(&mut self, range: Range<usize>, out: &mut impl Write) -> io::Result<()> {
         match self {
-            Self::Memory(bytes, _) => out.write_all(&bytes[range]),
+            Self::Memory(kept) => out.write_all(&kept.bytes[range]),
             Self::Disk(file) => {
-                file.seek(SeekFrom::Start(range.start as u64))?;
-                io::copy(&mut file.get_ref().take(range.len() as u64), out).map(drop)
+                io::copy(&mut seek(file, range.start)?.take(range.len() as u64), out).map(drop)
             }
-            Self::Failed(error) => {
-                Err(io::Error::other(format!("cannot keep a message in a temporary file: {error}")))
-            }
+        }
+    }
+
+    pub fn overwrite(&mut self, offset: usize, data: &[u8]) -> io::Result<()> {
+        match self {
+            Self::Memory(kept) => (&mut kept.bytes[offset..]).write_all(data),
+            Self::Disk(file) => seek(file, offset)?.write_all(data),
         }
     }
 }
 
-impl Drop for Share {
+fn seek(file: &mut io::Result<BufWriter<File>>, offset: usize) -> io::Result<&File> {
+    let file = file.as_mut().map_err(|error| io::Error::other(error.to_string()))?;
+    file.seek(SeekFrom::Start(offset as u64))?;
+    Ok(file.get_ref())
+}
+
+fn explain(error: io::Error) -> io::Error {
+    io::Error::other(format!("cannot keep a message in a temporary file: {error}"))
+}
+
+impl AsRef<[u8]> for Budgeted {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Drop for Budgeted {
     fn drop(&mut self) {
-        self.1.fetch_sub(self.0, Relaxed);
+        self.in_memory.fetch_sub(self.bytes.capacity(), Relaxed);
     }
 }

@@ -166,8 +166,7 @@ impl Stream {
             }
         };
         if envelope.error
-            && envelope.is_ack()
-            && let Some(abandoned) = self.deframer.abandon_ack(envelope.ack_id)
+            && let Some(abandoned) = self.deframer.abandon_replaced_by(envelope)
         {
             self.unfinished.remove(&abandoned);
         }
