@@ -107,7 +107,7 @@ fn a_restarted_node_reuses_its_ports_and_ids() {
     talk.packets.push(Packet { time: talk.now, ..talk.requests.syn() });
     decode(&fetch(talk).pcap(), &[])
         .prints("#5 got rdd_1_0 3 B  [1.000 ms]")
-        .prints("Never answered: 1\n   0.000000  127.0.0.1:7001 > 127.0.0.1:7002  #5 get rdd_0_0");
+        .prints("Never answered: 1\n   0.001000  127.0.0.1:7001 > 127.0.0.1:7002  #5 get rdd_0_0");
 }
 
 #[test]

@@ -21,14 +21,14 @@ fn three_requests() -> Vec<u8> {
 #[test]
 fn the_timeline_pairs_requests_and_ends_with_a_summary() {
     let expected = "   \
-   0.000000  127.0.0.1:7001 > 127.0.0.1:7002  #2 put rdd_1_0 3 B MEMORY_AND_DISK_SER
-   0.001000  127.0.0.1:7001 > 127.0.0.1:7002  #3 get rdd_2_0
-   0.002000  127.0.0.1:7001 < 127.0.0.1:7002  #3 got rdd_2_0 5 B  [1.000 ms]
-   0.253000  127.0.0.1:7001 < 127.0.0.1:7002  #2 ok  [253.000 ms]
-   0.254000  127.0.0.1:7001 > 127.0.0.1:7002  #4 get shuffle_1_2_3
+   0.001000  127.0.0.1:7001 > 127.0.0.1:7002  #2 put rdd_1_0 3 B MEMORY_AND_DISK_SER
+   0.002000  127.0.0.1:7001 > 127.0.0.1:7002  #3 get rdd_2_0
+   0.003000  127.0.0.1:7001 < 127.0.0.1:7002  #3 got rdd_2_0 5 B  [1.000 ms]
+   0.254000  127.0.0.1:7001 < 127.0.0.1:7002  #2 ok  [253.000 ms]
+   0.255000  127.0.0.1:7001 > 127.0.0.1:7002  #4 get shuffle_1_2_3
 
 Messages: 5 (requests: 3, acks: 2, login: 0)
-Time: 0.254000 s from 1970-01-01T00:00:00.001000Z
+Time: 0.255000 s from 1970-01-01T00:00:00.000000Z
 
 Peer                 Sent       Bytes   Received       Bytes
 127.0.0.1:7001          3       105 B          2        35 B
@@ -37,13 +37,13 @@ Peer                 Sent       Bytes   Received       Bytes
 Latency: p50 1.000 ms, p90 253.000 ms, p99 253.000 ms, p99.9 253.000 ms, max 253.000 ms
 
 Slowest requests:
-   0.000000  127.0.0.1:7001 > 127.0.0.1:7002  #2 put rdd_1_0 3 B MEMORY_AND_DISK_SER  [253.000 ms]
-   0.001000  127.0.0.1:7001 > 127.0.0.1:7002  #3 get rdd_2_0  [1.000 ms]
+   0.001000  127.0.0.1:7001 > 127.0.0.1:7002  #2 put rdd_1_0 3 B MEMORY_AND_DISK_SER  [253.000 ms]
+   0.002000  127.0.0.1:7001 > 127.0.0.1:7002  #3 get rdd_2_0  [1.000 ms]
 
 Errors: 0
 
 Never answered: 1
-   0.254000  127.0.0.1:7001 > 127.0.0.1:7002  #4 get shuffle_1_2_3
+   0.255000  127.0.0.1:7001 > 127.0.0.1:7002  #4 get shuffle_1_2_3
 ";
     assert_eq!(decode(&three_requests(), &[]).exits(0).out, expected);
 }
@@ -129,9 +129,9 @@ fn the_trace_has_a_slice_for_each_request() {
         format!("{} {} {}", pair[0]["name"].as_str().unwrap(), pair[0]["ts"], pair[1]["ts"])
     }));
     let expected = [
-        "get from 127.0.0.1:7001 1000.0 2000.0",
-        "put from 127.0.0.1:7001 0.0 253000.0",
-        "get from 127.0.0.1:7001 (never answered) 254000.0 254000.0",
+        "get from 127.0.0.1:7001 2000.0 3000.0",
+        "put from 127.0.0.1:7001 1000.0 254000.0",
+        "get from 127.0.0.1:7001 (never answered) 255000.0 255000.0",
     ];
     assert_eq!(slices, expected);
 }

@@ -12,7 +12,7 @@ pub struct Input {
     pub(super) name: String,
     pub(super) file: File,
     /// Unknown for a pipe.
-    pub(super) len: Option<u64>,
+    pub len: Option<u64>,
 }
 
 /// A capture that can be read several times, one after the other.
@@ -43,6 +43,10 @@ impl Rereadable {
             input.file = copy;
         }
         Ok(Self(input))
+    }
+
+    pub fn size(&self) -> Option<u64> {
+        self.0.len
     }
 
     pub fn input(&self) -> Result<Input> {

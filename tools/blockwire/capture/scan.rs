@@ -2,14 +2,16 @@
 
 use anyhow::{Context, Result, bail};
 use crossbeam_channel::RecvTimeoutError;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 
 use super::file::{Delivery, FileReport, SegmentReader};
 use super::traffic::{Connections, Losses};
-use super::{Input, Interrupt, Message, Stash};
+use super::{Input, Interrupt, Message, Nanos, Stash};
 
 #[expect(clippy::large_enum_variant, reason = "nearly every one is a message")]
 pub enum Found {
+    /// The time of the first TCP packet. It comes before any message.
+    Start(Nanos),
     Message(Message),
     /// The input has nothing more for now, so a live reader should be shown what there is.
     Lull,
@@ -23,18 +25,18 @@ pub struct Report {
     losses: Losses,
 }
 
-/// Gives `visit` every whole message. `activity` labels a progress bar, which only a terminal shows.
+/// Gives `visit` every whole message.
 pub fn scan(
     input: Input,
     stash: Stash,
-    activity: Option<&'static str>,
+    bar: &ProgressBar,
     interrupt: &Interrupt,
     mut visit: impl FnMut(Found) -> Result<()>,
 ) -> Result<Report> {
-    let Input { name, file, len } = input;
-    let bar = activity.map_or_else(ProgressBar::hidden, |activity| progress_bar(activity, len));
+    let Input { name, file, .. } = input;
     let reader = SegmentReader::spawn(file);
     let mut connections = Connections::new(stash);
+    let mut has_started = false;
     let file = loop {
         if interrupt.check().is_err() {
             break None;
@@ -42,6 +44,9 @@ pub fn scan(
         match reader.deliveries.recv_timeout(Interrupt::POLL) {
             Ok(Delivery::Batch(batch)) => {
                 for (segment, payload) in batch.segments() {
+                    if !std::mem::replace(&mut has_started, true) {
+                        visit(Found::Start(segment.time))?;
+                    }
                     connections.push(segment, payload);
                     connections.drain().map(Found::Message).try_for_each(&mut visit)?;
                 }
@@ -58,15 +63,6 @@ pub fn scan(
     let losses = connections.finish();
     connections.drain().map(Found::Message).try_for_each(&mut visit)?;
     Ok(Report { name, file, losses })
-}
-
-fn progress_bar(activity: &'static str, len: Option<u64>) -> ProgressBar {
-    let (bar, template) = match len {
-        Some(len) => (ProgressBar::new(len), "{msg} {wide_bar} {bytes}/{total_bytes} {eta}"),
-        None => (ProgressBar::no_length(), "{msg} {bytes}"),
-    };
-    let style = ProgressStyle::with_template(template).expect("the templates are valid");
-    bar.with_style(style).with_message(activity).with_finish(ProgressFinish::AndClear)
 }
 
 impl Report {

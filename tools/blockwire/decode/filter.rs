@@ -17,6 +17,10 @@ pub struct Filter {
 }
 
 impl Filter {
+    pub fn is_set(&self) -> bool {
+        !self.peers.is_empty() || !self.blocks.is_empty()
+    }
+
     pub fn selects(&self, message: &Message) -> bool {
         let involves = |peer: &Peer| {
             [message.header.sender, message.origin(), message.receiver]

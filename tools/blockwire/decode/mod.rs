@@ -13,6 +13,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use indicatif::ProgressBar;
 
 use self::extract::Extractor;
 use self::filter::Filter;
@@ -20,6 +21,7 @@ use self::summary::Summary;
 use self::timeline::Timeline;
 use self::trace::Trace;
 use crate::capture::{self, Found, Input, Interrupt, Message, Nanos, Pairing, Stash};
+use crate::progress::bytes_bar;
 
 /// Show the messages in a packet capture, each request paired with its ack
 #[derive(clap::Args, Debug)]
@@ -67,8 +69,8 @@ struct Decoder {
     args: Args,
     out: BufWriter<StdoutLock<'static>>,
     pairing: Pairing,
-    /// When the first message began, which is the zero of the times shown.
-    start: Option<Nanos>,
+    /// The zero of the times shown.
+    start: Nanos,
     timeline: Timeline,
     summary: Summary,
     extractor: Option<Extractor>,
@@ -80,21 +82,27 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let interrupt = Interrupt::catch()?;
     let stash = if args.extract.is_some() { Stash::new(|_, _| true) } else { Stash::nothing() };
     // Lines that scroll past show progress by themselves, and would tear a bar.
-    let activity = (args.summary || !io::stdout().is_terminal()).then_some("decoding");
+    let has_bar = args.summary || !io::stdout().is_terminal();
+    let bar = if has_bar { bytes_bar(input.len) } else { ProgressBar::hidden() };
     let mut decoder = Decoder {
         out: BufWriter::with_capacity(64 << 10, io::stdout().lock()),
         pairing: Pairing::default(),
-        start: None,
+        start: 0,
         timeline: Timeline::new(args.show_tokens),
         summary: Summary::default(),
         extractor: args.extract.as_deref().map(Extractor::create).transpose()?,
         trace: args.trace.as_deref().map(Trace::create).transpose()?,
         args,
     };
-    let report = capture::scan(input, stash, activity, &interrupt, |found| match found {
+    let report = capture::scan(input, stash, &bar, &interrupt, |found| match found {
+        Found::Start(time) => {
+            decoder.start = time;
+            Ok(())
+        }
         Found::Message(message) => decoder.take(message),
         Found::Lull => Ok(decoder.out.flush()?),
     })?;
+    drop(bar);
     decoder.finish()?;
     report.tell()?;
     Ok(interrupt.check().map_or_else(ExitCode::from, |()| ExitCode::SUCCESS))
@@ -109,7 +117,6 @@ impl Exchange<'_> {
 
 impl Decoder {
     fn take(&mut self, mut message: Message) -> Result<()> {
-        let start = *self.start.get_or_insert(message.started);
         let body = message.body.take();
         let partner = self.pairing.take_partner(&message);
         let exchange = partner.as_ref().map(|partner| match message.is_ack() {
@@ -121,7 +128,7 @@ impl Decoder {
             if self.args.json {
                 json::write(&mut self.out, &message, exchange, self.args.show_tokens)?;
             } else if !self.args.summary {
-                self.timeline.write(&mut self.out, start, &message, exchange)?;
+                self.timeline.write(&mut self.out, self.start, &message, exchange)?;
             }
             self.summary.count(&message, exchange);
             if let (Some(extractor), Some(mut body)) = (&mut self.extractor, body) {
@@ -130,7 +137,7 @@ impl Decoder {
                 wanted.try_for_each(|entry| extractor.save(entry, &mut body))?;
             }
             if let (Some(trace), Some(exchange)) = (&mut self.trace, exchange) {
-                trace.add(start, exchange.request, Some(exchange.ack))?;
+                trace.add(self.start, exchange.request, Some(exchange.ack))?;
             }
         }
         if partner.is_none() {
@@ -144,7 +151,7 @@ impl Decoder {
         for message in self.pairing.drain_given_up().filter(|m| self.args.filter.selects(m)) {
             self.summary.count_unpaired(&message);
             if let Some(trace) = self.trace.as_mut().filter(|_| message.is_request()) {
-                trace.add(self.start.unwrap_or_default(), &message, None)?;
+                trace.add(self.start, &message, None)?;
             }
         }
         Ok(())
@@ -154,13 +161,16 @@ impl Decoder {
         self.pairing.finish();
         self.count_unpaired()?;
         self.trace.map(Trace::finish).transpose()?;
-        if let Some(start) = self.start.filter(|_| !self.args.json) {
+        if !self.args.json && !self.summary.is_empty() {
             if !self.args.summary {
                 writeln!(self.out)?;
             }
-            self.summary.write(&mut self.out, start)?;
+            self.summary.write(&mut self.out, self.start)?;
         }
         self.out.flush()?;
+        if self.summary.is_empty() && self.args.filter.is_set() {
+            eprintln!("No message matches the filters");
+        }
         self.extractor.inspect(Extractor::tell);
         Ok(())
     }

@@ -84,6 +84,10 @@ impl Summary {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.messages == 0
+    }
+
     pub fn count_unpaired(&mut self, message: &Message) {
         match message.is_ack() {
             true => self.acks_without_request += 1,

@@ -17,15 +17,15 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
-use blockwire::{ConnectionManager, ConnectionManagerId, Dialect, NetConfig};
+use anyhow::{Context, Result};
+use blockwire::{ConnectionManager, ConnectionManagerId, Dialect};
 
 use self::player::{Player, Tally};
 use self::recording::{Bodies, Recording};
 use self::seeding::Seeds;
 use self::target::Target;
 use crate::capture::{Input, Interrupt, Interrupted, Peer, Rereadable};
-use crate::options::{DEFAULT_NODE, Security};
+use crate::options::{DEFAULT_NODE, Security, parse_listen};
 
 /// Send the requests that a captured node received to a live node, and compare the replies
 #[derive(clap::Args, Debug)]
@@ -65,7 +65,7 @@ pub struct Args {
     timeout: Duration,
 
     /// Where to listen for replies [default: a free port at the IP that faces the node]
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = parse_listen)]
     listen: Option<SocketAddr>,
 
     #[command(flatten)]
@@ -95,7 +95,7 @@ fn replay(args: &Args) -> Result<ExitCode> {
     let (speed, other_messages) = (args.speed, args.other_messages);
     let (start, open, tally) = Default::default();
     let mut player = Player { target, seeds, interrupt, speed, other_messages, start, open, tally };
-    let played = recording.read("replaying", Bodies::Requests, |step| player.play(step));
+    let played = recording.read(Bodies::Requests, |step, bar| player.play(step, bar));
     let told = tell(&player);
     match played.and(told) {
         // The status must not turn into success because nobody reads the differences.
@@ -105,10 +105,12 @@ fn replay(args: &Args) -> Result<ExitCode> {
 }
 
 fn connect(args: &Args) -> Result<ConnectionManager> {
-    let mut config = NetConfig::default();
-    config.listen = args.listen.unwrap_or((args.node.local_ip_toward()?, 0).into());
-    config.secret = args.security.secret()?;
-    config.insecure = args.security.insecure;
+    let facing = || args.node.local_ip_toward().map(|ip| (ip, 0).into());
+    let listen = args
+        .listen
+        .map_or_else(facing, Ok)
+        .with_context(|| format!("cannot reach {}", args.node))?;
+    let mut config = args.security.config(listen)?;
     config.ack_timeout = args.timeout;
     Ok(ConnectionManager::start(config)?)
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use foldhash::HashMap;
+use indicatif::ProgressBar;
 
 use super::compare::{Difference, differences};
 use super::recording::Step;
@@ -42,7 +43,7 @@ pub struct Tally {
 }
 
 impl Player {
-    pub fn play(&mut self, step: Step) -> Result<()> {
+    pub fn play(&mut self, step: Step, bar: &ProgressBar) -> Result<()> {
         match step {
             Step::Request(message, _) if message.is_control() => self.tally.skipped_control += 1,
             Step::Request(message, _) if !message.is_block_request() && !self.other_messages => {
@@ -51,7 +52,7 @@ impl Player {
             Step::Request(message, body) => {
                 self.send(message, *body.context("a request was not kept")?)?
             }
-            Step::Answered { request, ack, .. } => self.check(request, ack)?,
+            Step::Answered { request, ack, .. } => self.check(request, ack, bar)?,
             Step::Unanswered(request) => {
                 if let Some(ticket) = self.open.remove(&request.number) {
                     self.target.reply(ticket)?;
@@ -79,7 +80,7 @@ impl Player {
         Ok(())
     }
 
-    fn check(&mut self, request: &Message, ack: &Message) -> Result<()> {
+    fn check(&mut self, request: &Message, ack: &Message, bar: &ProgressBar) -> Result<()> {
         let Some(ticket) = self.open.remove(&request.number) else { return Ok(()) };
         let found = differences(&request.content, &ack.content, &self.target.reply(ticket)?);
         self.tally.compared += 1;
@@ -87,10 +88,8 @@ impl Player {
         let (id, sender) = (request.header.envelope.id, request.header.sender);
         for Difference { block, recorded, now } in found {
             let block = block.map_or("the whole reply".into(), |block| block.to_string());
-            writeln!(
-                io::stdout(),
-                "{block}: recorded {recorded}, now {now}  [#{id} from {sender}]"
-            )?;
+            let line = format!("{block}: recorded {recorded}, now {now}  [#{id} from {sender}]");
+            bar.suspend(|| writeln!(io::stdout(), "{line}"))?;
         }
         Ok(())
     }

@@ -4,11 +4,13 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
 use blockwire::Dialect;
+use indicatif::ProgressBar;
 
 use crate::capture::{
     self, Census, Found, Interrupt, Kept, Message, Node, Pairing, Peer, Rereadable, Stash,
 };
 use crate::options::WrongCall;
+use crate::progress::bytes_bar;
 
 pub struct Recording {
     file: Rereadable,
@@ -37,7 +39,7 @@ impl Recording {
         let report = capture::scan(
             file.input()?,
             Stash::nothing(),
-            Some("surveying"),
+            &bytes_bar(file.size()),
             &interrupt,
             |found| {
                 if let Found::Message(message) = found {
@@ -71,9 +73,8 @@ impl Recording {
 
     pub fn read(
         &self,
-        activity: &'static str,
         bodies: Bodies,
-        mut visit: impl FnMut(Step) -> Result<()>,
+        mut visit: impl FnMut(Step, &ProgressBar) -> Result<()>,
     ) -> Result<()> {
         let addresses: Vec<SocketAddr> = self.node.addresses().collect();
         let (port, receivers) = (self.node.address.port(), addresses.clone());
@@ -81,12 +82,14 @@ impl Recording {
             true => bodies == Bodies::Acks && header.sender.port() == port,
             false => bodies == Bodies::Requests && receivers.contains(&receiver),
         });
+        let bar = bytes_bar(self.file.size());
+        let mut visit = |step: Step| visit(step, &bar);
         let mut pairing = Pairing::default();
         let give_up = |pairing: &mut Pairing, visit: &mut dyn FnMut(Step) -> Result<()>| {
             let mut requests = pairing.drain_given_up().filter(Message::is_request);
             requests.try_for_each(|request| visit(Step::Unanswered(&request)))
         };
-        capture::scan(self.file.input()?, stash, Some(activity), &self.interrupt, |found| {
+        capture::scan(self.file.input()?, stash, &bar, &self.interrupt, |found| {
             let Found::Message(mut message) = found else { return Ok(()) };
             if message.is_request() && addresses.contains(&message.receiver) {
                 let body = message.body.take();

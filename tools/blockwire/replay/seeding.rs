@@ -50,7 +50,7 @@ struct Names(HashMap<u8, HashSet<u64>>);
 impl Seeds {
     pub fn plant(recording: &Recording, target: &mut Target) -> Result<Self> {
         let (mut seeds, mut known) = (Self::default(), Knowledge::default());
-        recording.read("seeding", Bodies::Acks, |step| match step {
+        recording.read(Bodies::Acks, |step, _| match step {
             Step::Request(request, _) if request.is_block_request() => {
                 request.content.puts().for_each(|put| _ = known.held.insert(&put.head.id));
                 Ok(())
