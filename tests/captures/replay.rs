@@ -135,6 +135,14 @@ fn blocks_that_the_capture_never_puts_are_seeded() {
 }
 
 #[test]
+fn acks_without_a_request_do_not_crowd_out_the_requests() {
+    let mut talk = Talk::new();
+    talk.request(2, &[get("rdd_1_0")]).ack(9, &[got("rdd_9_9", &vec![0; 40 << 20])]);
+    talk.ack(2, &[got("rdd_1_0", b"abc")]);
+    at_fresh_node(&talk.pcap(), &[]).exits(0).says("replies: 1").prints("compared: 1 ");
+}
+
+#[test]
 fn a_block_that_appears_midway_is_seeded_midway() {
     let mut talk = Talk::new();
     talk.request(2, &[get("rdd_1_0")]).ack(2, &[]);
@@ -212,9 +220,9 @@ fn a_request_waits_for_those_answered_before_it_and_for_no_others() {
     talk.request(2, &[get("a")]).request(3, &[get("b")]).ack(3, &[]);
     talk.request(4, &[get("c")]).ack(4, &[]).ack(2, &[]).request(5, &[get("d")]).ack(5, &[]);
     // `b` is never answered, so only its timeout lets `c` go.
-    let timeout = Duration::from_millis(500);
+    let timeout = Duration::from_secs(1);
     let started = Instant::now();
-    let outcome = at_stand_in(&talk.pcap(), &["--timeout", "500ms"], |arrivals| {
+    let outcome = at_stand_in(&talk.pcap(), &["--timeout", "1s"], |arrivals| {
         let (a, b) = (next(arrivals), next(arrivals));
         assert_eq!([a.0, b.0], [[get("a")], [get("b")]]);
         a.1.reply(());

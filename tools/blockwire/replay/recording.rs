@@ -12,6 +12,9 @@ use crate::capture::{
 use crate::options::WrongCall;
 use crate::progress::bytes_bar;
 
+/// An ack that comes before its request keeps its body only up to this size.
+const MAX_EARLY_ACK: usize = 64 << 10;
+
 pub struct Recording {
     file: Rereadable,
     interrupt: Interrupt,
@@ -98,7 +101,11 @@ impl Recording {
                 return Ok(());
             }
             let Some(partner) = pairing.take_partner(&message) else {
-                pairing.wait(message);
+                // Other hosts may use the same port, and their acks must not crowd out requests.
+                if message.is_request() || addresses.contains(&message.origin()) {
+                    message.body.take_if(|_| message.header.total_size > MAX_EARLY_ACK);
+                    pairing.wait(message);
+                }
                 return give_up(&mut pairing, &mut visit);
             };
             let (request, mut ack) =
