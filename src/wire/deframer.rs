@@ -109,6 +109,11 @@ impl Deframer {
         Some(id)
     }
 
+    /// Forgets the start of a header whose end was lost, so that the next input starts a header.
+    pub fn drop_torn_header(&mut self) {
+        self.torn_header.clear();
+    }
+
     fn advance(&mut self, mut message: Unfinished, left: usize, count: usize) {
         message.received += count;
         self.current = (count < left).then_some((message, left - count));

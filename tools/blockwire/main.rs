@@ -1,13 +1,16 @@
 //! The `blockwire` command.
 
 mod bench;
+mod capture;
 mod conform;
 mod daemon;
+mod decode;
 mod get;
 mod master;
 mod options;
 mod progress;
 mod put;
+mod replay;
 mod rm;
 mod serve;
 mod size;
@@ -33,6 +36,8 @@ enum Command {
     Master(master::Args),
     Status(status::Args),
     Conform(conform::Args),
+    Decode(decode::Args),
+    Replay(replay::Args),
     Bench(bench::Args),
 }
 
@@ -46,6 +51,8 @@ fn main() -> ExitCode {
         Command::Master(args) => master::run(args),
         Command::Status(args) => status::run(args),
         Command::Conform(args) => conform::run(args),
+        Command::Decode(args) => decode::run(args),
+        Command::Replay(args) => replay::run(args),
         Command::Bench(args) => bench::run(args),
     };
     outcome.unwrap_or_else(report)

@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use blockwire::{BlockManager, Config, ConnectionManagerId, Dialect, Master};
 
+use crate::capture::Recorder;
 use crate::daemon::{Daemon, Network};
 use crate::options::{DEFAULT_NODE, parse_listen};
 use crate::size::parse_size;
@@ -45,6 +46,10 @@ pub struct Args {
     #[arg(long, default_value_t)]
     dialect: Dialect,
 
+    /// Write the node's traffic to this file, as pcapng
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
+
     #[command(flatten)]
     network: Network,
 }
@@ -61,7 +66,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if !args.local_dir.is_empty() {
         config.store.local_dirs = args.local_dir;
     }
+    let recorder = args.record.as_deref().map(Recorder::create).transpose()?;
+    config.net.tap = recorder.as_ref().map(Recorder::tap);
     let node = BlockManager::start(config)?;
     daemon.announce_and_wait(node.connection_manager().local_addr())?;
+    drop(node);
+    recorder.map(Recorder::finish).transpose()?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,0 +1,12 @@
+//! `decode`, `replay` and `serve --record`, run as a user runs them.
+#![cfg(feature = "cli")]
+
+mod craft;
+mod damage;
+mod forms;
+mod output;
+mod record;
+mod recordings;
+mod replay;
+mod scale;
+mod tool;
