@@ -1,6 +1,9 @@
 //! `decode`, `replay` and `serve --record`, run as a user runs them.
 #![cfg(feature = "cli")]
 
+#[path = "../support/mod.rs"]
+mod support;
+
 mod craft;
 mod damage;
 mod forms;

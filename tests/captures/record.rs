@@ -3,13 +3,13 @@
 use std::fs;
 
 use crate::craft::{Talk, get, got, put};
-use crate::tool::{Node, decode, recording, replay, run, text};
+use crate::tool::{Daemon, decode, recording, replay, run, text};
 
 fn record(capture: &[u8], options: &[&str]) -> Vec<u8> {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let node = Node::start(&[&["--record", text(file.path())], options].concat());
+    let mut node = Daemon::serve(&[&["--record", text(file.path())], options].concat());
     replay(capture, &node.address, options).exits(0);
-    node.stop();
+    assert!(node.end_with(rustix::process::Signal::TERM).success());
     fs::read(file).unwrap()
 }
 
@@ -32,7 +32,7 @@ fn a_recording_holds_the_traffic_and_replays() {
         let recorded = record(&capture, &[]);
         assert_eq!(blocks_in(&recorded), blocks_in(&capture));
         decode(&recorded, &[]).prints("Never answered: 0");
-        replay(&recorded, &Node::start(&[]).address, &[]).exits(0);
+        replay(&recorded, &Daemon::serve(&[]).address, &[]).exits(0);
     }
 }
 

@@ -11,10 +11,10 @@ use blockwire::{BlockId, ConnectionManager, RawLevel, StorageLevel};
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use crate::craft::{Link, Talk, get, got, put};
-use crate::tool::{Node, Run, blockwire, fixture, recording, replay, run};
+use crate::tool::{Daemon, Run, blockwire, fixture, recording, replay, run};
 
 fn at_fresh_node(capture: &[u8], options: &[&str]) -> Run {
-    replay(capture, &Node::start(&[]).address, options)
+    replay(capture, &Daemon::serve(&[]).address, options)
 }
 
 /// Hands the test each request but the greeting.
@@ -66,7 +66,7 @@ fn spark_recordings_replay_with_no_difference_in_either_dialect() {
 
 #[test]
 fn a_node_that_holds_other_bytes_differs_by_block() {
-    let node = Node::start(&[]);
+    let node = Daemon::serve(&[]);
     run(&["put", "--node", &node.address, "rdd_1_2"], b"abc").exits(0);
     replay(&recording("1.5-interleaved"), &node.address, &[])
         .exits(1)
@@ -98,7 +98,7 @@ fn errors_match_whatever_their_wording_or_dialect() {
 
 #[test]
 fn a_block_that_was_missing_and_is_not_now_is_a_difference() {
-    let node = Node::start(&[]);
+    let node = Daemon::serve(&[]);
     run(&["put", "--node", &node.address, "rdd_9_9"], b"").exits(0);
     for name in ["1.0-errors", "1.5-errors"] {
         replay(&recording(name), &node.address, &[])
@@ -176,7 +176,7 @@ fn it_logs_in_afresh() {
     let secret = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&secret, "not the recorded one").unwrap();
     let options = ["--secret-file", crate::tool::text(secret.path())];
-    let node = Node::start(&options);
+    let node = Daemon::serve(&options);
     replay(&recording("1.0-sasl"), &node.address, &options).exits(0).prints("compared: 2 ");
     replay(&recording("1.5-sasl"), &node.address, &["--timeout", "200ms"]).exits(1).says("secret");
     at_fresh_node(&recording("1.5-sasl"), &[]).exits(0);
@@ -239,7 +239,7 @@ fn a_request_waits_for_those_answered_before_it_and_for_no_others() {
 fn speed_scales_the_recorded_pace() {
     let mut talk = Talk::new();
     talk.request(2, &[]).ack(2, &[]).now += Duration::from_secs(3000);
-    let (capture, node) = (talk.request(3, &[]).ack(3, &[]).pcap(), Node::start(&[]));
+    let (capture, node) = (talk.request(3, &[]).ack(3, &[]).pcap(), Daemon::serve(&[]));
     replay(&capture, &node.address, &[]).exits(0);
     let started = Instant::now();
     replay(&capture, &node.address, &["--speed", "10000"]).exits(0);

@@ -13,23 +13,23 @@ use crate::{Run, SECRET, blockwire};
 #[test]
 fn cases_are_selected_by_id_group_or_rule() {
     let run = Run::offline(&["--list", "blocks/empty", "extensions", "4.5"]);
-    let ids: Vec<_> = run.stdout.lines().filter_map(|l| l.split_whitespace().nth(2)).collect();
+    let ids: Vec<_> = run.out.lines().filter_map(|l| l.split_whitespace().nth(2)).collect();
     assert_eq!(
         ids[..3],
         ["blocks/empty", "blocks/first-write-wins", "blocks/first-write-wins-in-a-batch"]
     );
     assert!(ids.len() > 3 && ids[3..].iter().all(|id| id.starts_with("extensions/")), "{ids:?}");
-    assert!(Run::offline(&["chunk"]).assert_status(2).stderr.contains("no case matches \"chunk\""));
+    assert!(Run::offline(&["chunk"]).exits(2).err.contains("no case matches \"chunk\""));
 }
 
 #[test]
 fn should_cases_and_heavy_ones_run_only_on_request() {
     let node = Model::start(Some(Fault::HostileText), Dialect::V1_1, None);
     let run = Run::against(node, None, &["4.9", "blocks/100-mib", "blocks/empty"]);
-    assert_eq!(run.assert_status(0).cases("skip"), ["blocks/100-mib", "blocks/missing-is-named"]);
-    Run::against(node, None, &["4.9", "--strict"]).assert_status(1);
+    assert_eq!(run.exits(0).cases("skip"), ["blocks/100-mib", "blocks/missing-is-named"]);
+    Run::against(node, None, &["4.9", "--strict"]).exits(1);
     // A run that tests nothing must not look like a pass.
-    Run::against(node, None, &["4.9"]).assert_status(2);
+    Run::against(node, None, &["4.9"]).exits(2);
 }
 
 #[test]
@@ -38,7 +38,7 @@ fn reports_keep_a_hostile_text_as_text() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let path = file.path().to_str().unwrap();
     let run = Run::against(node, None, &["--strict", "--junit", path, "4.9", "4.12", "2.5"]);
-    assert!(!run.assert_status(1).stdout.contains(['\x1b', '\0']));
+    assert!(!run.exits(1).out.contains(['\x1b', '\0']));
 
     let xml = fs::read_to_string(path).unwrap();
     let document = roxmltree::Document::parse(&xml).unwrap();
@@ -54,8 +54,8 @@ fn reports_keep_a_hostile_text_as_text() {
 
 #[track_caller]
 fn assert_one_error(run: Run, text: &str) {
-    assert_eq!(run.assert_status(1).stdout, "");
-    assert!(run.stderr.contains(text), "{}", run.stderr);
+    let run = run.exits(1).says(text);
+    assert_eq!(run.out, "");
 }
 
 #[test]
@@ -85,8 +85,8 @@ fn a_mismatch_of_secrets_is_one_error() {
 fn a_node_that_dies_ends_the_run() {
     let node = Model::start(Some(Fault::CrashesOnGarbage), Dialect::V1_1, None);
     let run = Run::against(node, None, &["--dialect", "1.1", "2.8", "blocks"]);
-    assert!(run.assert_status(1).stderr.contains("stopped listening"), "{}", run.stderr);
-    assert!(!run.stdout.contains("blocks/"), "{}", run.stdout);
+    let run = run.exits(1).says("stopped listening");
+    assert!(!run.out.contains("blocks/"), "{}", run.out);
 }
 
 #[test]
@@ -94,6 +94,6 @@ fn a_closed_pipe_ends_cleanly() {
     for mode in ["--list", "--vectors"] {
         let (_, writer) = io::pipe().unwrap();
         let run = Run::of(blockwire(None).args(["conform", mode]).stdout(writer));
-        assert_eq!(run.assert_status(0).stderr, "");
+        assert_eq!(run.exits(0).err, "");
     }
 }

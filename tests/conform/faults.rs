@@ -63,19 +63,18 @@ fn assert_caught(fault: Fault, case: &str, complaint: &str) {
         let node = Model::start(fault, Dialect::V1_1, secret);
         Run::against(node, secret, &["--strict", "--dialect", "1.1", "--timeout", timeout, case])
     };
-    assert_eq!(run(None, "10s").assert_status(0).cases("ok"), [case]);
+    assert_eq!(run(None, "10s").exits(0).cases("ok"), [case]);
 
-    let faulty = run(Some(fault), "2s");
-    assert_eq!(faulty.assert_status(1).cases("FAIL"), [case]);
-    assert!(faulty.stdout.contains(complaint), "{}", faulty.stdout);
+    let faulty = run(Some(fault), "2s").exits(1).prints(complaint);
+    assert_eq!(faulty.cases("FAIL"), [case]);
 }
 
 #[test]
 fn without_a_fault_the_model_keeps_every_must_rule() {
     for (dialect, secret) in [(Dialect::V1_0, None), (Dialect::V1_1, Some(SECRET))] {
-        let run = Run::against(Model::start(None, dialect, secret), secret, &[]);
-        assert!(run.assert_status(0).cases("ok").len() >= 60);
-        let headings: Vec<_> = run.stdout.lines().filter(|l| l.starts_with("dialect")).collect();
+        let run = Run::against(Model::start(None, dialect, secret), secret, &[]).exits(0);
+        assert!(run.cases("ok").len() >= 60);
+        let headings: Vec<_> = run.out.lines().filter(|l| l.starts_with("dialect")).collect();
         assert_eq!(headings, [format!("dialect {dialect}")]);
     }
 }

@@ -2,6 +2,9 @@
 
 #![cfg(feature = "cli")]
 
+#[path = "../support/mod.rs"]
+mod support;
+
 mod command;
 mod faults;
 mod model;
@@ -11,29 +14,20 @@ mod vectors;
 use std::net::SocketAddr;
 use std::process::Command;
 
+use support::process::Run;
+
 /// Long enough for the two forms of the password to differ.
 const SECRET: &str = "0123456789012345678901234567890123456789012345678901234567890123456789";
 
 fn blockwire(secret: Option<&str>) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_blockwire"));
-    command.env_remove("BLOCKWIRE_SECRET").env_remove("CLICOLOR_FORCE");
+    let mut command = support::process::blockwire(&[]);
     command.envs(secret.map(|secret| ("BLOCKWIRE_SECRET", secret)));
     command
 }
 
-#[derive(Debug)]
-struct Run {
-    status: Option<i32>,
-    stdout: String,
-    stderr: String,
-}
-
 impl Run {
     fn of(command: &mut Command) -> Self {
-        let output = command.output().unwrap();
-        let [stdout, stderr] =
-            [output.stdout, output.stderr].map(|b| String::from_utf8(b).unwrap());
-        Self { status: output.status.code(), stdout, stderr }
+        command.output().unwrap().into()
     }
 
     fn offline(args: &[&str]) -> Self {
@@ -46,13 +40,7 @@ impl Run {
 
     /// The ids of the cases with this verdict: `ok`, `FAIL` or `skip`.
     fn cases(&self, verdict: &str) -> Vec<&str> {
-        let lines = self.stdout.lines().filter(|line| line.trim_start().starts_with(verdict));
+        let lines = self.out.lines().filter(|line| line.trim_start().starts_with(verdict));
         lines.filter_map(|line| line.split_whitespace().nth(3)).collect()
-    }
-
-    #[track_caller]
-    fn assert_status(&self, status: i32) -> &Self {
-        assert_eq!(self.status, Some(status), "{}{}", self.stdout, self.stderr);
-        self
     }
 }

@@ -10,8 +10,8 @@ use crate::Run;
 const SPECIFICATION: &str = include_str!("../../protocol.md");
 
 fn vectors(kind: &str) -> Vec<Value> {
-    let run = Run::offline(&["--vectors"]);
-    let all = run.assert_status(0).stdout.lines().map(|line| serde_json::from_str(line).unwrap());
+    let run = Run::offline(&["--vectors"]).exits(0);
+    let all = run.out.lines().map(|line| serde_json::from_str(line).unwrap());
     let wanted: Vec<Value> = all.filter(|vector: &Value| vector["kind"] == kind).collect();
     assert!(!wanted.is_empty());
     wanted

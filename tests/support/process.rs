@@ -1,7 +1,7 @@
 //! Running the `blockwire` binary.
 
 use std::io::{BufRead, BufReader, Read, Seek, Write};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
 
 use blockwire::ConnectionManagerId;
 use rustix::process::{Pid, Signal, kill_process};
@@ -11,43 +11,65 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_blockwire");
 
 pub fn blockwire(args: &[&str]) -> Command {
     let mut command = Command::new(BINARY);
-    command.args(args).env_remove("BLOCKWIRE_SECRET").env_remove("RUST_LOG");
+    command.args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.env_remove("BLOCKWIRE_SECRET").env_remove("RUST_LOG").env_remove("CLICOLOR_FORCE");
     command
 }
 
 /// What a command did.
 #[derive(Debug)]
-pub struct Ran {
-    pub code: Option<i32>,
-    pub stdout: Vec<u8>,
-    pub stderr: String,
+pub struct Run {
+    pub status: Option<i32>,
+    pub out: String,
+    pub err: String,
+    out_bytes: Vec<u8>,
 }
 
-impl Ran {
-    /// Its output, once it is known to have succeeded.
+impl From<Output> for Run {
+    fn from(Output { status, stdout, stderr }: Output) -> Self {
+        let (out, err) =
+            (String::from_utf8_lossy(&stdout).into(), String::from_utf8(stderr).unwrap());
+        Self { status: status.code(), out, err, out_bytes: stdout }
+    }
+}
+
+impl Run {
+    #[track_caller]
+    pub fn exits(self, status: i32) -> Self {
+        assert_eq!(self.status, Some(status), "{:.20000}{}", self.out, self.err);
+        self
+    }
+
+    #[track_caller]
+    pub fn prints(self, text: &str) -> Self {
+        assert!(self.out.contains(text), "no {text:?} in:\n{}{}", self.out, self.err);
+        self
+    }
+
+    #[track_caller]
+    pub fn says(self, text: &str) -> Self {
+        super::assert_mentions(&self.err, text);
+        self
+    }
+
+    /// Its exact output, once it is known to have succeeded.
     #[track_caller]
     pub fn ok(self) -> Vec<u8> {
-        assert_eq!(self.code, Some(0), "{}", self.stderr);
-        self.stdout
+        self.exits(0).out_bytes
     }
 
     #[track_caller]
-    pub fn fails(self, code: i32, cause: &str) {
-        assert_eq!(self.code, Some(code), "{}", self.stderr);
-        super::assert_mentions(self.stderr, cause);
-    }
-
-    pub fn text(&self) -> String {
-        String::from_utf8(self.stdout.clone()).unwrap()
+    pub fn fails(self, status: i32, cause: &str) {
+        self.exits(status).says(cause);
     }
 }
 
-pub fn run(args: &[&str]) -> Ran {
+pub fn run(args: &[&str]) -> Run {
     run_with_input(&mut blockwire(args), b"")
 }
 
 /// `input` comes through a pipe.
-pub fn run_with_input(command: &mut Command, input: &[u8]) -> Ran {
+pub fn run_with_input(command: &mut Command, input: &[u8]) -> Run {
     let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -59,11 +81,7 @@ pub fn run_with_input(command: &mut Command, input: &[u8]) -> Ran {
         scope.spawn(move || stdin.write_all(input));
         child.wait_with_output().unwrap()
     });
-    Ran {
-        code: output.status.code(),
-        stdout: output.stdout,
-        stderr: String::from_utf8(output.stderr).unwrap(),
-    }
+    output.into()
 }
 
 /// A running `serve` or `master`, which is killed when this is dropped.

@@ -1,0 +1,11 @@
+//! The `blockwire` binary, as an operator runs it.
+
+#![cfg(feature = "cli")]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod cluster;
+mod documents;
+mod serve;
+mod transfer;
