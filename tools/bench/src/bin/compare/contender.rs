@@ -1,0 +1,221 @@
+//! Running one transport's server and client as two processes on loopback.
+
+use std::io::Read;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, ensure};
+use blockwire_bench::process::{Process, blockwire, built};
+
+use crate::Workload;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum Contender {
+    Blockwire,
+    Netty,
+    Grpc,
+    Redis,
+    Memcached,
+    Raw,
+    SparkNio,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sample {
+    pub ops_per_s: f64,
+    pub p99_us: f64,
+    /// CPU seconds of server and client per second.
+    pub cores: Option<f64>,
+}
+
+impl Contender {
+    pub fn name(self) -> &'static str {
+        ["blockwire", "Netty", "gRPC", "Redis", "memcached", "raw TCP", "Spark 1.5 NIO"]
+            [self as usize]
+    }
+
+    pub fn can_run(self, workload: &Workload) -> bool {
+        match workload.op {
+            "mixed" => matches!(self, Self::Blockwire | Self::Netty),
+            "getdisk" => !matches!(self, Self::Grpc | Self::Redis | Self::Memcached),
+            _ => true,
+        }
+    }
+
+    pub fn run(self, workload: &Workload, seconds: f64) -> Result<Sample> {
+        let numbers = [
+            workload.op.to_owned(),
+            workload.size.to_string(),
+            workload.depth.to_string(),
+            seconds.to_string(),
+        ];
+        if self == Self::SparkNio {
+            let mut script =
+                Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../interop/bench"));
+            return parse(&String::from_utf8(script.args(&numbers).output()?.stdout)?, None);
+        }
+        let scratch = tempfile::tempdir()?;
+        let peer = |role| {
+            let mut command = self.peer_command();
+            command.arg(role).args(&numbers).env("DATA", scratch.path().join("blocks"));
+            command
+        };
+        if workload.op == "getdisk" && self != Self::Blockwire {
+            let mut make = Self::Raw.peer_command();
+            make.args(["client", "mkfile"])
+                .args(&numbers[1..])
+                .env("DATA", scratch.path().join("blocks"))
+                .status()?;
+        }
+        let (server, address) = match self {
+            // Puts evict as they go once they have filled what the other peers cycle through.
+            Self::Blockwire if workload.op == "put" => Process::listening(&mut blockwire(&[
+                "serve",
+                "--listen",
+                "127.0.0.1:0",
+                "--memory",
+                "256m",
+            ]))?,
+            Self::Blockwire => {
+                Process::listening(&mut blockwire(&["serve", "--listen", "127.0.0.1:0"]))?
+            }
+            Self::Redis | Self::Memcached => self.start_key_value_server(scratch.path())?,
+            _ => Process::listening(&mut peer("server"))?,
+        };
+        let mut client = if self == Self::Blockwire {
+            blockwire_client(workload, &numbers, address)?
+        } else {
+            peer("client")
+        };
+        let client = Process::spawn(client.env("PORT", address.port().to_string()))?;
+        watch(&server, client, seconds)
+    }
+
+    fn peer_command(self) -> Command {
+        let program = |name| Command::new(built().join("release").join(name));
+        let mut command = match self {
+            Self::Netty => java(),
+            Self::Grpc => program("grpc"),
+            Self::Raw => program("raw"),
+            _ => program("kv"),
+        };
+        command
+            .env("KV", self.name().to_lowercase())
+            .env("WARMUP", if self == Self::Netty { "8" } else { "1" });
+        with_tuned_allocator(command)
+    }
+
+    fn start_key_value_server(self, scratch: &Path) -> Result<(Process, SocketAddr)> {
+        let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+        let (program, options) = match self {
+            Self::Redis => (
+                "redis-server",
+                "--bind 127.0.0.1 --save  --appendonly no --disable-thp no --loglevel warning --port",
+            ),
+            _ => ("memcached", "-l 127.0.0.1 -U 0 -u nobody -m 2048 -I 128m -t 1 -R 1024 -p"),
+        };
+        let mut command = with_tuned_allocator(Command::new(program));
+        let mut server = Process::spawn(
+            command.args(options.split(' ')).arg(address.port().to_string()).current_dir(scratch),
+        )?;
+        while TcpStream::connect(address).is_err() {
+            ensure!(server.0.try_wait()?.is_none(), "{program} did not start");
+            thread::sleep(Duration::from_millis(20));
+        }
+        Ok((server, address))
+    }
+}
+
+/// The peers reuse freed memory, on huge pages. blockwire runs on the system allocator.
+fn with_tuned_allocator(mut command: Command) -> Command {
+    command
+        .env("LD_PRELOAD", "libjemalloc.so.2")
+        .env("MALLOC_CONF", "oversize_threshold:0,dirty_decay_ms:-1,thp:always");
+    command
+}
+
+fn java() -> Command {
+    let mut java = Command::new("java");
+    java.args("-Xms1g -Xmx1g -XX:MaxDirectMemorySize=4g -XX:+UseParallelGC -XX:+AlwaysPreTouch -XX:+UseTransparentHugePages".split(' '));
+    let packages = ["java.nio", "sun.nio.ch", "jdk.internal.misc", "jdk.internal.ref", "java.lang"];
+    java.args(packages.map(|package| format!("--add-opens=java.base/{package}=ALL-UNNAMED")));
+    java.args([
+        "-Dio.netty.tryReflectionSetAccessible=true",
+        "-Dio.netty.leakDetection.level=disabled",
+        "-Djava.net.preferIPv4Stack=true",
+    ]);
+    java.arg(concat!(
+        "-Dlog4j2.configurationFile=",
+        env!("CARGO_MANIFEST_DIR"),
+        "/netty/log4j2.properties"
+    ));
+    java.args([
+        "-cp",
+        &format!("{0}/netty/classes:{0}/netty/jars/*", built().display()),
+        "Workload",
+    ]);
+    java
+}
+
+fn blockwire_client(
+    workload: &Workload,
+    [op, size, depth, seconds]: &[String; 4],
+    node: SocketAddr,
+) -> Result<Command> {
+    if workload.is_mixed() {
+        let mut command = Command::new(env::current_exe()?.with_file_name("mixed"));
+        command.args(["client", op, size, depth, seconds]);
+        return Ok(command);
+    }
+    Ok(blockwire(&[
+        "bench",
+        "--json",
+        "--node",
+        &node.to_string(),
+        "--op",
+        op,
+        "--size",
+        size,
+        "--depth",
+        depth,
+        "--seconds",
+        seconds,
+    ]))
+}
+
+/// Waits for the client. CPU time is taken from inside the measured time, which ends with the client.
+fn watch(server: &Process, mut client: Process, seconds: f64) -> Result<Sample> {
+    let (began, mut cpu) = (Instant::now(), Vec::new());
+    while client.0.try_wait()?.is_none() {
+        if let (Ok(serving), Ok(asking)) =
+            (server.usage().cpu_seconds(), client.usage().cpu_seconds())
+        {
+            cpu.push((began.elapsed().as_secs_f64(), serving + asking));
+        }
+        thread::sleep(Duration::from_millis(100));
+    }
+    let end = began.elapsed().as_secs_f64();
+    cpu.retain(|&(time, _)| (end - seconds..end - 0.7).contains(&time));
+    let cores = cpu
+        .first()
+        .zip(cpu.last())
+        .filter(|_| cpu.len() > 1)
+        .map(|(first, last)| (last.1 - first.1) / (last.0 - first.0));
+    let mut output = String::new();
+    client.0.stdout.as_mut().context("no pipe")?.read_to_string(&mut output)?;
+    parse(&output, cores)
+}
+
+/// Reads the JSON of `blockwire bench`, or a peer's `NAME OP SIZE DEPTH OPS_PER_S MB_PER_S P50 P99`.
+fn parse(output: &str, cores: Option<f64>) -> Result<Sample> {
+    let json = serde_json::from_str::<serde_json::Value>(output).unwrap_or_default();
+    let field = |key: &str, column| {
+        json[key].as_f64().or_else(|| output.split_whitespace().nth(column)?.parse().ok())
+    };
+    let (ops_per_s, p99_us) =
+        field("ops_per_s", 4).zip(field("p99_us", 7)).context("the client failed")?;
+    Ok(Sample { ops_per_s, p99_us, cores })
+}

@@ -1,0 +1,141 @@
+//! tonic + prost with `Bytes` fields, on one HTTP/2 connection.
+
+use blockwire_bench::peer::*;
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use pb::{blocks_client::BlocksClient, blocks_server::*, *};
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+use tonic::transport::{Channel, Endpoint, Server, server::TcpIncoming};
+use tonic::{Request, Response, Status};
+
+mod pb {
+    tonic::include_proto!("blocks");
+}
+
+struct Store {
+    map: Mutex<HashMap<String, Bytes>>,
+    piece: usize,
+}
+
+impl Store {
+    fn find(&self, key: &Key) -> Result<Bytes, Status> {
+        self.map.lock().unwrap().get(&key.name).cloned().ok_or_else(|| Status::not_found(&key.name))
+    }
+}
+
+#[tonic::async_trait]
+impl Blocks for Store {
+    type GetStreamStream = BoxStream<'static, Result<Data, Status>>;
+
+    async fn get(&self, r: Request<Key>) -> Result<Response<Data>, Status> {
+        Ok(Response::new(Data { data: self.find(r.get_ref())? }))
+    }
+    async fn get_stream(&self, r: Request<Key>) -> Result<Response<Self::GetStreamStream>, Status> {
+        let (b, piece) = (self.find(r.get_ref())?, self.piece);
+        let pieces = (0..b.len())
+            .step_by(piece)
+            .map(move |i| Ok(Data { data: b.slice(i..b.len().min(i + piece)) }));
+        Ok(Response::new(stream::iter(pieces).boxed()))
+    }
+    async fn put(&self, r: Request<Block>) -> Result<Response<Ack>, Status> {
+        let b = r.into_inner();
+        self.map.lock().unwrap().insert(b.name, b.data);
+        Ok(Response::new(Ack {}))
+    }
+}
+
+async fn fetch(c: &mut BlocksClient<Channel>, id: usize, size: usize, piece: usize) -> Bytes {
+    let key = Key { name: name(id) };
+    if piece == 0 || size <= piece {
+        return c.get(key).await.unwrap().into_inner().data;
+    }
+    let mut pieces = c.get_stream(key).await.unwrap().into_inner();
+    let mut whole = Vec::with_capacity(size);
+    while let Some(p) = pieces.message().await.unwrap() {
+        whole.extend_from_slice(&p.data);
+    }
+    whole.into()
+}
+
+async fn run(a: Args) {
+    let piece: usize = knob("GRPC_PIECE", 1 << 20); // 0: always unary
+    let frame: u32 = knob("GRPC_FRAME", 1 << 20);
+    let window: u32 = knob("GRPC_WINDOW", 16 << 20);
+    let conn_window: u32 = 1 << 30;
+    let set = || a.working_set().into_iter().map(Bytes::from);
+    if a.server {
+        let map = if a.op == "get" { (0..).map(name).zip(set()).collect() } else { HashMap::new() };
+        let service = BlocksServer::new(Store { map: Mutex::new(map), piece })
+            .max_decoding_message_size(usize::MAX);
+        let incoming =
+            TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap().with_nodelay(Some(true));
+        println!("listening on {}", incoming.local_addr().unwrap());
+        return Server::builder()
+            .initial_stream_window_size(window)
+            .initial_connection_window_size(conn_window)
+            .max_frame_size(frame)
+            .max_concurrent_streams(None)
+            .serve_with_incoming(service, incoming)
+            .await
+            .unwrap();
+    }
+    let channel = Endpoint::from_shared(format!("http://127.0.0.1:{}", port()))
+        .unwrap()
+        .tcp_nodelay(true)
+        .initial_stream_window_size(window)
+        .initial_connection_window_size(conn_window)
+        .max_frame_size(frame)
+        .connect()
+        .await
+        .unwrap();
+    let mut client = BlocksClient::new(channel).max_decoding_message_size(usize::MAX);
+    let source: Vec<Bytes> = if a.op == "put" { set().collect() } else { vec![] };
+    let shared = Arc::new((Mutex::new(Meter::new(&a)), AtomicUsize::new(0), source));
+    let (size, blocks) = (a.size, a.blocks);
+    let tasks: Vec<_> = (0..a.depth)
+        .map(|_| {
+            let (mut c, shared) = (client.clone(), shared.clone());
+            tokio::spawn(async move {
+                let (meter, next, source) = &*shared;
+                let mut issued = Instant::now();
+                loop {
+                    let id = next.fetch_add(1, Relaxed) % blocks;
+                    match source.get(id) {
+                        Some(b) => {
+                            drop(c.put(Block { name: name(id), data: b.clone() }).await.unwrap())
+                        }
+                        None => check(&fetch(&mut c, id, size, piece).await, id, size),
+                    }
+                    let now = Instant::now();
+                    if !meter.lock().unwrap().record(issued, now) {
+                        break;
+                    }
+                    issued = now;
+                }
+            })
+        })
+        .collect();
+    for t in tasks {
+        t.await.unwrap();
+    }
+    assert!(
+        fetch(&mut client, blocks - 1, size, piece).await == block(blocks - 1, size),
+        "read-back differs"
+    );
+    shared.0.lock().unwrap().print("grpc");
+}
+
+fn main() {
+    let mut rt = match knob("GRPC_THREADS", 1) {
+        1 => tokio::runtime::Builder::new_current_thread(),
+        n => {
+            let mut b = tokio::runtime::Builder::new_multi_thread();
+            b.worker_threads(n);
+            b
+        }
+    };
+    rt.enable_all().build().unwrap().block_on(run(Args::parse()));
+}
