@@ -54,3 +54,9 @@ pub use store::{
 pub use text::printable;
 pub use wire::Dialect;
 pub use wire::sasl::{Secret, SecretError};
+
+/// The code in the manual runs as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/embedding.md")]
+struct Manual;
