@@ -57,10 +57,11 @@ pub struct EmptyBlockName;
 impl BlockId {
     /// The block called `name`.
     pub fn new(name: impl AsRef<str>) -> Result<Self, EmptyBlockName> {
-        match name.as_ref() {
-            "" => Err(EmptyBlockName),
-            name => Ok(Self(name.into())),
-        }
+        Self::from_name(name.as_ref().into())
+    }
+
+    pub(crate) fn from_name(name: SmolStr) -> Result<Self, EmptyBlockName> {
+        if name.is_empty() { Err(EmptyBlockName) } else { Ok(Self(name)) }
     }
 
     /// One partition of a cached data set.

@@ -15,12 +15,14 @@ use super::gate::Gate;
 use super::handler::Ticket;
 use super::workers::Job;
 use super::{
-    Body, ConnectionManagerId, Handler, NetConfig, NetError, NetStats, Refusal, Resolver, Spool,
+    Body, ConnectionManagerId, Handler, MessageSender, NetConfig, NetError, NetStats, Refusal,
+    Resolver, Spool,
 };
 use crate::wire::{Dialect, Parts};
 
 /// Takes the outcome of a request, on the loop. It is dropped uncalled only at shutdown.
-pub(crate) type Completion = Box<dyn FnOnce(Result<Bytes, NetError>) + Send>;
+/// It is lent a sender, because keeping one would have two threads fight over its reference count.
+pub(crate) type Completion = Box<dyn FnOnce(Result<Bytes, NetError>, &MessageSender) + Send>;
 
 pub(super) enum Command {
     Send {

@@ -24,7 +24,7 @@ const IO_THREADS: usize = 2;
 
 // Bounds on one turn, so that no source of work starves the others.
 const ACCEPTS_PER_TURN: usize = 256;
-const COMMANDS_PER_TURN: usize = 1024;
+const COMMANDS_PER_TURN: std::ops::Range<usize> = 32..1024;
 
 /// Returns the loop's handle and every thread, the loop's first.
 pub(super) fn start(mut config: NetConfig) -> io::Result<(Arc<Shared>, Vec<JoinHandle<()>>)> {
@@ -121,7 +121,9 @@ impl EventLoop {
                 Err(error) => debug!("dropping the connection from {remote}: {error}"),
             }
         }
-        for command in self.commands.try_iter().take(COMMANDS_PER_TURN) {
+        // Half of a burst goes ahead, so that the peer works on it while we prepare the rest.
+        let count = (self.commands.len() / 2).clamp(COMMANDS_PER_TURN.start, COMMANDS_PER_TURN.end);
+        for command in self.commands.try_iter().take(count) {
             self.endpoint.handle_command(command);
         }
         self.endpoint.work();

@@ -1,5 +1,6 @@
 //! A result that comes later.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -93,8 +94,10 @@ impl<T, E: From<NetError>> Promise<T, E> {
         self.then(move |outcome| run_off_loop(move || callback(outcome)));
     }
 
-    /// Calls `step` on whichever thread settles the promise, so it must not block.
-    pub(crate) fn then(self, step: impl FnOnce(Result<T, E>) + Send + 'static) {
+    /// Like [`on_complete`](Self::on_complete), but `step` runs on the thread that settles the
+    /// promise, which is usually the event loop. That saves two thread switches, and means that it
+    /// must never block. A request that it sends fails with `QueueFull` rather than wait for room.
+    pub fn then(self, step: impl FnOnce(Result<T, E>) + Send + 'static) {
         let mut state = self.slot.state.lock();
         match mem::replace(&mut *state, State::Open) {
             State::Settled(outcome) => {
@@ -170,7 +173,8 @@ impl<V> Slot<V> {
         match mem::replace(&mut *state, State::Open) {
             State::Chained(step) => {
                 drop(state);
-                step(outcome);
+                // The panic hook has reported it, and the loop must carry on.
+                drop(catch_unwind(AssertUnwindSafe(|| step(outcome))));
             }
             before => {
                 *state = State::Settled(outcome);

@@ -23,7 +23,7 @@ pub struct MessageSender {
 }
 
 impl MessageSender {
-    pub(super) fn new(shared: Arc<Shared>) -> Self {
+    pub(in crate::net) fn new(shared: Arc<Shared>) -> Self {
         Self { ack_timeout: shared.config.ack_timeout, when_full: WhenFull::Wait, shared }
     }
 
@@ -47,7 +47,7 @@ impl MessageSender {
         body: impl Into<Body>,
     ) -> MessageStatus {
         let (resolver, status) = self.promise();
-        self.send_then(peer, body.into(), |outcome| resolver.settle(outcome));
+        self.send_then(peer, body.into(), |outcome, _| resolver.settle(outcome));
         status
     }
 
@@ -65,17 +65,17 @@ impl MessageSender {
         &self,
         peer: ConnectionManagerId,
         body: Body,
-        completion: impl FnOnce(Result<Bytes, NetError>) + Send + 'static,
+        completion: impl FnOnce(Result<Bytes, NetError>, &Self) + Send + 'static,
     ) {
         let limits = &self.config().limits;
         let (size, limit) = (body.len(), limits.largest_message());
         if size > limit as u64 {
-            return completion(Err(NetError::TooLarge { size, limit }));
+            return completion(Err(NetError::TooLarge { size, limit }), self);
         }
         let must_not_wait = self.when_full == WhenFull::Wait && is_loop_thread();
         let when_full = if must_not_wait { WhenFull::Refuse } else { self.when_full };
         if let Err(error) = self.shared.gate.enter(size as usize, limits, when_full) {
-            return completion(Err(error));
+            return completion(Err(error), self);
         }
         let completion = Box::new(completion);
         self.shared.command(Command::Send { peer, body, timeout: self.ack_timeout, completion });
@@ -84,6 +84,10 @@ impl MessageSender {
     /// The same sender for retries and replicas, which neither wait for room nor fail for lack of it.
     pub(crate) fn for_follow_ups(self) -> Self {
         Self { when_full: WhenFull::Exceed, ..self }
+    }
+
+    pub(crate) fn ack_timeout(&self) -> Duration {
+        self.ack_timeout
     }
 
     pub(crate) fn config(&self) -> &NetConfig {

@@ -57,6 +57,11 @@ impl Sockets for TcpSockets {
         let socket = Socket::new(Domain::for_address(to), Type::STREAM, None)?;
         socket.set_nonblocking(true)?;
         socket.set_tcp_nodelay(true)?;
+        // Within one machine nothing can be congested, and pacing such as BBR's only costs timers.
+        #[cfg(target_os = "linux")]
+        if to.ip().is_loopback() {
+            let _ = socket.set_tcp_congestion(b"reno");
+        }
         // Binding takes a port for this socket alone, so it is left out where it changes nothing.
         let kernel_picks_it =
             from.is_unspecified() || (from == Ipv4Addr::LOCALHOST && to.ip().is_loopback());

@@ -54,6 +54,13 @@ impl BlockStore {
             && index.get(index.memory.id(slot)).is_some_and(|entry| !entry.must_spill())
     }
 
+    /// The last step of an eviction, and the only one of a cheap eviction.
+    pub(super) fn forget_content(&self, index: &mut Index, id: &BlockId) -> Option<Content> {
+        index.counters.evictions += 1;
+        self.note_change(id);
+        index.detach_content(id)
+    }
+
     fn drop_from_memory(
         &self,
         index: &mut MutexGuard<'_, Index>,
@@ -74,12 +81,9 @@ impl BlockStore {
             index.attach_file(id, file);
             index.counters.spills += 1;
         }
-        evicted.values.extend(
-            index.detach_content(id).filter(|content| matches!(content, Content::Value { .. })),
-        );
-        index.counters.evictions += 1;
+        let content = self.forget_content(index, id);
+        evicted.values.extend(content.filter(|content| matches!(content, Content::Value { .. })));
         evicted.statuses.push((id.clone(), index.status_of(id)));
-        self.note_change(id);
         Ok(())
     }
 }

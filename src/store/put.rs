@@ -84,10 +84,14 @@ impl BlockStore {
             victims.into_iter().rev().for_each(|slot| index.memory.restore(slot));
             return false;
         }
+        for slot in victims {
+            let victim = index.memory.id(slot).clone();
+            self.forget_content(&mut index, &victim);
+        }
         index.claim(id, level, None);
-        let outcome = self.evict(&mut index, victims, &mut Evicted::default());
-        let outcome = outcome.map(|()| index.attach_content(id, Content::Bytes(bytes)));
-        self.end_put(&mut index, id, outcome.map(|()| None)).is_ok()
+        index.attach_content(id, Content::Bytes(bytes));
+        self.note_change(id);
+        true
     }
 
     /// Begins a block that goes straight to its file. Its name is claimed only when it is finished,

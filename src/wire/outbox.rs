@@ -61,7 +61,9 @@ impl Outgoing {
         self.ready_len += parts.iter().map(Bytes::len).sum::<usize>();
         self.asked_for_more = false;
         parts.reverse();
-        parts.extend(self.ready.drain(..));
+        if !self.ready.is_empty() {
+            parts.append(&mut self.ready);
+        }
         self.ready = parts;
     }
 

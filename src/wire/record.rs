@@ -116,7 +116,7 @@ impl RecordHead {
             TextError::Truncated => RecordError::Truncated,
             TextError::LoneSurrogate => RecordError::NameEncoding,
         })?;
-        let id = BlockId::new(name).map_err(|_| RecordError::EmptyName)?;
+        let id = BlockId::from_name(name).map_err(|_| RecordError::EmptyName)?;
         let kind = match kind {
             1 => RecordKind::Get,
             2 => RecordKind::Got,
@@ -166,5 +166,7 @@ fn take_record(body: &mut Bytes) -> Result<Record, RecordError> {
         return Err(RecordError::Truncated);
     }
     body.advance(body.len() - rest.len());
-    Ok(Record { kind, id, data: body.split_to(data_len) })
+    // Splitting allocates a shared count, which the last record has no need of.
+    let data = if data_len == body.len() { std::mem::take(body) } else { body.split_to(data_len) };
+    Ok(Record { kind, id, data })
 }

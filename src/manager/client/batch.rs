@@ -4,7 +4,7 @@ use bytes::Bytes;
 use foldhash::HashMap;
 
 use super::get::absent_or_failed;
-use super::{BatchResults, BlockClient, Exchange};
+use super::{BatchResults, Exchange};
 use crate::block::BlockId;
 use crate::manager::Error;
 use crate::manager::protocol::unpinned;
@@ -91,12 +91,7 @@ impl Exchange for BatchGet {
         body.into()
     }
 
-    fn finish(
-        mut self,
-        client: BlockClient,
-        peer: ConnectionManagerId,
-        ack: Result<Bytes, NetError>,
-    ) {
+    fn finish(mut self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {
         let group = self.groups.pop().unwrap_or_default();
         // In dialect 1.0, one missing shuffle block costs the whole reply.
         let has_shuffle = || group.iter().any(|&at| self.ids[at].shuffle_id().is_some());
@@ -122,18 +117,19 @@ impl Exchange for BatchGet {
                 if self.groups.iter().chain([&group]).map(Vec::len).sum::<usize>()
                     == self.ids.len() =>
             {
-                return self.resolver.settle(Err(error.into()));
+                self.resolver.settle(Err(error.into()));
+                return None;
             }
             Err(error) => {
                 let unanswered = self.groups.drain(..).flatten().chain(group);
                 unanswered.for_each(|at| self.results[at] = Err(error.clone().into()));
             }
         }
-        if self.groups.is_empty() {
-            self.resolver.settle(Ok(self.results))
-        } else {
-            client.run(peer, self)
+        if !self.groups.is_empty() {
+            return Some(self);
         }
+        self.resolver.settle(Ok(self.results));
+        None
     }
 }
 

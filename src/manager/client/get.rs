@@ -22,7 +22,7 @@ impl Exchange for Get {
         record_body(RecordKind::Get, &self.id, Body::default())
     }
 
-    fn finish(self, _: BlockClient, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) {
+    fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {
         let read = |ack| {
             for record in decode_records(ack) {
                 let record = record.map_err(|cause| Error::BadReply { peer, cause })?;
@@ -34,6 +34,7 @@ impl Exchange for Get {
         };
         let result = ack.map_or_else(absent_or_failed, read);
         self.resolver.settle(result);
+        None
     }
 }
 

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
 pub use self::put::PutReceipt;
-use self::retry::Exchange;
+use self::retry::{Exchange, Patience};
 use super::protocol::NodeCall;
 use super::{Error, NodeStatus};
 use crate::block::{BlockId, BlockSelector, StorageLevel};
@@ -38,8 +38,7 @@ use crate::wire::control;
 #[derive(Clone, Debug)]
 pub struct BlockClient {
     sender: MessageSender,
-    reconnects: u8,
-    busy_patience: Duration,
+    patience: Patience,
 }
 
 /// One result for each block asked for, in the same order. `None` is a block that the node lacks.
@@ -48,14 +47,14 @@ pub(super) type BatchResults = Vec<Result<Option<Bytes>, Error>>;
 impl BlockClient {
     /// A client that sends through `sender`, with its timeout and its way of waiting for room.
     pub fn new(sender: MessageSender) -> Self {
-        Self { sender, reconnects: 2, busy_patience: Duration::from_secs(30) }
+        Self { sender, patience: Patience { reconnects: 2, while_busy: Duration::from_secs(30) } }
     }
 
     /// The same client, which retries a refused or lost connection this many times, and a busy
     /// node for this long.
     #[must_use]
-    pub fn with_retries(self, reconnects: u8, busy_patience: Duration) -> Self {
-        Self { reconnects, busy_patience, ..self }
+    pub fn with_retries(self, reconnects: u8, while_busy: Duration) -> Self {
+        Self { patience: Patience { reconnects, while_busy }, ..self }
     }
 
     /// Stores a block at `peer`. Success means that the node holds a block of that name.
@@ -207,8 +206,9 @@ impl<T: DeserializeOwned + Send + 'static> Exchange for Control<T> {
         control::encode(&self.call).into()
     }
 
-    fn finish(self, _: BlockClient, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) {
+    fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {
         let decode = |ack| control::decode(ack).map_err(|cause| Error::NotANode { peer, cause });
         self.resolver.settle(ack.map_err(Error::Net).and_then(decode));
+        None
     }
 }

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{BlockClient, Exchange};
+use super::Exchange;
 use crate::block::{BlockId, StorageLevel};
 use crate::manager::Error;
 use crate::manager::protocol::record_body;
@@ -31,7 +31,7 @@ impl<F: Fn() -> Body + Send + 'static> Exchange for Put<F> {
         record_body(RecordKind::Put(self.level.into()), &self.id, (self.data)())
     }
 
-    fn finish(self, _: BlockClient, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) {
+    fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {
         let read = |ack| {
             let mut receipt =
                 PutReceipt { other_bytes_held: false, copies: self.level.replication() };
@@ -47,5 +47,6 @@ impl<F: Fn() -> Body + Send + 'static> Exchange for Put<F> {
         };
         let receipt = ack.map_err(Error::Net).and_then(read);
         self.resolver.settle(receipt);
+        None
     }
 }

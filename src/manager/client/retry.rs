@@ -8,10 +8,18 @@ use super::BlockClient;
 use crate::net::{Body, ConnectionManagerId, NetError};
 
 /// A request, and what to make of its ack. Both methods may run on the loop.
-pub(super) trait Exchange: Send + 'static {
+pub(super) trait Exchange: Sized + Send + 'static {
     fn request(&self) -> Body;
 
-    fn finish(self, client: BlockClient, peer: ConnectionManagerId, ack: Result<Bytes, NetError>);
+    /// Returns itself if it has another request to make.
+    fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self>;
+}
+
+/// How much retrying a request gets.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Patience {
+    pub reconnects: u8,
+    pub while_busy: Duration,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -22,16 +30,16 @@ struct Tries {
 
 impl Tries {
     /// How long to wait before the next try, if there is to be one. A timeout has waited enough.
-    fn after(&mut self, error: &NetError, client: &BlockClient) -> Option<Duration> {
+    fn after(&mut self, error: &NetError, patience: Patience) -> Option<Duration> {
         match error {
             NetError::Connect { cause, .. } if cause.kind() == std::io::ErrorKind::TimedOut => None,
             NetError::Connect { .. } | NetError::ConnectionLost { .. }
-                if self.reconnects < client.reconnects =>
+                if self.reconnects < patience.reconnects =>
             {
                 self.reconnects += 1;
                 Some(Duration::from_millis(100) * u32::from(self.reconnects).pow(2))
             }
-            NetError::Busy { .. } if self.waited_while_busy < client.busy_patience => {
+            NetError::Busy { .. } if self.waited_while_busy < patience.while_busy => {
                 // Random, so that requests that were refused together do not come back together.
                 let longest = self
                     .waited_while_busy
@@ -51,14 +59,17 @@ impl BlockClient {
     }
 
     fn attempt(&self, peer: ConnectionManagerId, exchange: impl Exchange, mut tries: Tries) {
-        let client = self.clone().for_follow_ups();
-        self.sender.send_then(peer, exchange.request(), move |ack| {
-            match ack.as_ref().err().and_then(|error| tries.after(error, &client)) {
-                Some(delay) => client
-                    .sender
-                    .clone()
-                    .after(delay, move || client.attempt(peer, exchange, tries)),
-                None => exchange.finish(client, peer, ack),
+        let (patience, timeout) = (self.patience, self.sender.ack_timeout());
+        self.sender.send_then(peer, exchange.request(), move |ack, sender| {
+            let client = || Self {
+                sender: sender.clone().with_ack_timeout(timeout).for_follow_ups(),
+                patience,
+            };
+            if let Some(delay) = ack.as_ref().err().and_then(|error| tries.after(error, patience)) {
+                let client = client();
+                sender.after(delay, move || client.attempt(peer, exchange, tries));
+            } else if let Some(exchange) = exchange.finish(peer, ack) {
+                client().run(peer, exchange);
             }
         });
     }

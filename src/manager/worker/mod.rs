@@ -10,13 +10,13 @@ use bytes::Bytes;
 use self::reply::{PinnedBytes, Reply};
 use self::spool::PutSpool;
 use super::node::{Node, Origin};
-use super::protocol::{NodeCall, unpinned};
+use super::protocol::{NodeCall, record_body, unpinned};
 use super::{Error, NodeStatus, PutReport};
 use crate::block::{BlockId, StorageLevel};
 use crate::net::{
     Body, Handler, Limits, MessageSender, Promise, Refusal, Request, Responder, Spool,
 };
-use crate::store::{Content, Prior, StoreError};
+use crate::store::{Content, Found, Prior, StoreError};
 use crate::wire::{
     Dialect, PutResult, Record, RecordHead, RecordKind, control, decode_records, encode_records,
 };
@@ -49,14 +49,15 @@ impl Handler for BlockManagerWorker {
         let RecordHead { kind, id, data_len } =
             self.sole_record(&request.body, request.body.len())?;
         match kind {
-            RecordKind::Get => {
-                let mut reply = Reply::new(request.dialect);
-                Some(
-                    reply
-                        .add(&id, self.node.store.find_now(&id).ok()?)
-                        .and_then(|()| reply.into_body()),
-                )
-            }
+            RecordKind::Get => match self.node.store.find_now(&id).ok()? {
+                Some(Found::Memory(Content::Bytes(bytes))) => {
+                    Some(Ok(record_body(RecordKind::Got, &id, bytes.into())))
+                }
+                other => {
+                    let mut reply = Reply::new(request.dialect);
+                    Some(reply.add(&id, other).and_then(|()| reply.into_body()))
+                }
+            },
             RecordKind::Put(level)
                 if self.node.cluster.is_none() && data_len <= LARGEST_PUT_ON_LOOP =>
             {

@@ -41,7 +41,7 @@ use super::buffer::BufferPool;
 use super::command::{Command, Shared};
 use super::gate::Load;
 use super::workers::{Job, Workers};
-use super::{ConnectionManagerId, Handler, Limits, Link, NetStats};
+use super::{ConnectionManagerId, Handler, Limits, Link, MessageSender, NetStats};
 use crate::wire::{Dialect, MessageIds, sasl};
 
 const READ_BUFFER_SIZE: usize = 64 << 10;
@@ -104,6 +104,7 @@ impl Usage {
 pub(super) struct Endpoint<S: Sockets> {
     sockets: S,
     shared: Arc<Shared>,
+    sender: MessageSender,
     threads: Threads,
     handler: Option<Arc<dyn Handler>>,
     pool: Arc<BufferPool>,
@@ -148,6 +149,7 @@ impl<S: Sockets> Endpoint<S> {
     ) -> Self {
         Self {
             sockets,
+            sender: MessageSender::new(Arc::clone(&shared)),
             threads,
             handler: None,
             pool: BufferPool::new((shared.config.limits.transit() / 4).min(LARGEST_POOL)),

@@ -50,7 +50,7 @@ impl<S: Sockets> Endpoint<S> {
             Ok(key) => key,
             Err(error) => {
                 self.settled.add(size);
-                return completion(Err(error));
+                return completion(Err(error), &self.sender);
             }
         };
         let mut id = self.ids.issue();
@@ -106,7 +106,7 @@ impl<S: Sockets> Endpoint<S> {
                 self.forget_if_idle(pending.peer);
             }
         }
-        (pending.completion)(outcome);
+        (pending.completion)(outcome, &self.sender);
     }
 
     /// Fails the requests to `peer` that have no ack within `grace`. The first cause given stands.

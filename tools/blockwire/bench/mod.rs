@@ -1,24 +1,27 @@
 //! `blockwire bench`
 
-use std::collections::VecDeque;
+mod pace;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use blockwire::{
-    BlockClient, BlockId, BlockSelector, Bytes, ConnectionManagerId, Error, Promise, StorageLevel,
+    BlockClient, BlockId, BlockSelector, Bytes, ConnectionManagerId, Error, StorageLevel,
 };
 use clap::ValueEnum;
-use hdrhistogram::Histogram;
+
 use serde_json::json;
 
+use self::pace::{Measurement, Pace};
 use crate::options::{DEFAULT_NODE, Dial, WrongCall};
 use crate::size::parse_size;
 
 const WORKING_SET_BYTES: u64 = 256 << 20;
 const WORKING_SET_BLOCKS: u64 = 4096;
-/// How much of each end of a block is compared while the clock runs. The warm-up compares all of it.
+/// How much of each end of a block is compared while the clock runs. All of it is compared before.
 const CHECKED_ENDS: usize = 8;
 
 /// Measure a running node
@@ -44,6 +47,10 @@ pub struct Args {
     /// How long to measure, after a warm-up
     #[arg(long, value_name = "S", default_value = "3", value_parser = parse_seconds)]
     seconds: Duration,
+
+    /// Wait for the promises on another thread, instead of sending from their callbacks
+    #[arg(long)]
+    wait: bool,
 
     /// Print the result as JSON
     #[arg(long)]
@@ -83,28 +90,24 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Err(Error::NotANode { .. }) => u64::MAX,
         status => status?.store.memory_budget,
     };
-    let run = Run::new(&args, client, budget);
+    let run = Run::new(args, client, budget);
+    let args = &run.args;
     let measured = if args.op == Op::Put { run.time_puts() } else { run.time_gets() };
     let _ = run.client.remove(args.node, BlockSelector::Broadcast(run.tag)).wait();
-    measured?.write(&args, &mut io::stdout().lock())?;
+    measured?.write(args, &mut io::stdout().lock())?;
     Ok(ExitCode::SUCCESS)
 }
 
-struct Run<'a> {
-    args: &'a Args,
+struct Run {
+    args: Args,
     client: BlockClient,
     /// The run's blocks are the pieces of one broadcast that no engine would number so high.
     tag: u64,
     blocks: Vec<(BlockId, Bytes)>,
 }
 
-struct Measurement {
-    elapsed: Duration,
-    nanoseconds: Histogram<u64>,
-}
-
-impl<'a> Run<'a> {
-    fn new(args: &'a Args, client: BlockClient, memory_budget: u64) -> Self {
+impl Run {
+    fn new(args: Args, client: BlockClient, memory_budget: u64) -> Arc<Self> {
         let room = if args.op == Op::Get {
             WORKING_SET_BYTES.min(memory_budget / 4 * 3)
         } else {
@@ -117,80 +120,55 @@ impl<'a> Run<'a> {
             fastrand::fill(&mut bytes);
             (BlockId::broadcast_piece(tag, number as u32), bytes.into())
         };
-        Self { args, client, tag, blocks: (0..count).map(block).collect() }
+        let blocks = (0..count).map(block).collect();
+        Arc::new(Self { args, client, tag, blocks })
     }
 
     fn block(&self, number: usize) -> &(BlockId, Bytes) {
         &self.blocks[number % self.blocks.len()]
     }
 
-    fn time_gets(&self) -> Result<Measurement> {
-        let node = self.args.node;
+    fn pace(&self) -> Pace {
+        let Args { depth, seconds, wait, .. } = self.args;
+        Pace { depth: depth.into(), warm_up_requests: 2 * self.blocks.len(), seconds, waits: wait }
+    }
+
+    fn time_gets(self: &Arc<Self>) -> Result<Measurement> {
         let level = if self.args.op == Op::Get {
             StorageLevel::MEMORY_ONLY_SER
         } else {
             StorageLevel::DISK_ONLY
         };
-        for (id, bytes) in &self.blocks {
-            self.client.put(node, id, bytes.clone(), level)?;
+        for block in &self.blocks {
+            self.put_and_read_back(block, level)?;
         }
-        let get = |number| self.client.get_async(node, &self.block(number).0);
-        self.time(get, |number, got, is_warming_up| check(self.block(number), got, is_warming_up))
+        let (issuer, checker) = (Arc::clone(self), Arc::clone(self));
+        self.pace().time(
+            move |number| issuer.client.get_async(issuer.args.node, &issuer.block(number).0),
+            move |number, got| check(checker.block(number), got, false),
+        )
     }
 
-    fn time_puts(&self) -> Result<Measurement> {
-        let (node, mut last) = (self.args.node, 0);
-        let named = |number| {
-            (BlockId::broadcast_piece(self.tag, number as u32), self.block(number).1.clone())
+    fn time_puts(self: &Arc<Self>) -> Result<Measurement> {
+        let (run, level) = (Arc::clone(self), StorageLevel::MEMORY_ONLY_SER);
+        let put = move |number: usize| {
+            let id = BlockId::broadcast_piece(run.tag, (run.blocks.len() + number) as u32);
+            run.client.put_async(run.args.node, &id, run.block(number).1.clone(), level)
         };
-        let put =
-            |(id, bytes)| self.client.put_async(node, &id, bytes, StorageLevel::MEMORY_ONLY_SER);
-        let measurement = self.time(
-            |number| put(named(number)),
-            |number, receipt, _| {
-                last = number;
-                ensure!(!receipt.other_bytes_held, "the node holds other bytes under a new name");
-                Ok(())
-            },
-        )?;
-        // The puts in flight beside the last one may have evicted it, so one more is read back.
-        let extra = named(last + 1);
-        put(extra.clone()).wait()?;
-        check(&extra, self.client.get(node, &extra.0)?, true)?;
-        Ok(measurement)
+        let measurement = self.pace().time(put, |_, receipt| {
+            ensure!(!receipt.other_bytes_held, "the node holds other bytes under a new name");
+            Ok(())
+        })?;
+        self.put_and_read_back(self.block(0), level).map(|()| measurement)
     }
 
-    /// A closed loop: one thread keeps `depth` promises open, and waits for the oldest.
-    /// The warm-up is two passes over the working set, and at least a third of the measured time.
-    fn time<T>(
+    fn put_and_read_back(
         &self,
-        issue: impl Fn(usize) -> Promise<T, Error>,
-        mut check: impl FnMut(usize, T, bool) -> Result<()>,
-    ) -> Result<Measurement> {
-        let (began, depth, seconds) =
-            (Instant::now(), usize::from(self.args.depth), self.args.seconds);
-        let mut open: VecDeque<_> =
-            (0..depth).map(|number| (number, began, issue(number))).collect();
-        let mut measurement =
-            Measurement { elapsed: Duration::ZERO, nanoseconds: Histogram::new(3)? };
-        let mut started = None;
-        while let Some((number, issued, promise)) = open.pop_front() {
-            check(number, promise.wait()?, number < self.blocks.len())?;
-            let now = Instant::now();
-            if measurement.elapsed >= seconds {
-                continue;
-            }
-            if let Some(started) = started {
-                measurement.nanoseconds.record((now - issued).as_nanos() as u64)?;
-                measurement.elapsed = now - started;
-            } else if number >= 2 * self.blocks.len()
-                && now - began >= (seconds / 3).min(Duration::from_secs(1))
-            {
-                started = Some(now);
-            }
-            open.push_back((number + depth, now, issue(number + depth)));
-        }
-        Ok(measurement)
+        block @ (id, bytes): &(BlockId, Bytes),
+        level: StorageLevel,
+    ) -> Result<()> {
+        self.client.put(self.args.node, id, bytes.clone(), level)?;
+        check(block, self.client.get(self.args.node, id)?, true)
     }
 }
 
