@@ -1,6 +1,6 @@
 //! Splitting one connection's byte stream into pieces of messages.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{ChunkHeader, Dialect, Envelope, FrameError};
 
@@ -13,6 +13,8 @@ pub struct Deframer {
     /// The message whose chunk is being read, and how much of that chunk is to come.
     current: Option<(Unfinished, usize)>,
     between_chunks: BTreeMap<i32, Unfinished>,
+    /// The acks among those, as ack id and message id.
+    unfinished_acks: BTreeSet<(i32, i32)>,
     max_partial: usize,
 }
 
@@ -54,6 +56,7 @@ impl Deframer {
             torn_header: Vec::new(),
             current: None,
             between_chunks: BTreeMap::new(),
+            unfinished_acks: BTreeSet::new(),
             max_partial,
         }
     }
@@ -102,10 +105,10 @@ impl Deframer {
     /// Forgets any unfinished ack of the request that `ack` answers, and returns its message id.
     /// A sender that fails in the middle of an ack never finishes it, and sends another.
     pub fn abandon_replaced_by(&mut self, ack: Envelope) -> Option<i32> {
-        let is_replaced =
-            |old: &Envelope| old.is_ack() && old.ack_id == ack.ack_id && old.id != ack.id;
-        let id = self.between_chunks.values().map(|m| m.first.envelope).find(is_replaced)?.id;
-        self.between_chunks.remove(&id);
+        let mut others =
+            self.unfinished_acks.range((ack.ack_id, i32::MIN)..=(ack.ack_id, i32::MAX));
+        let &(_, id) = others.find(|&&(_, id)| id != ack.id)?;
+        self.take_unfinished(id);
         Some(id)
     }
 
@@ -118,8 +121,17 @@ impl Deframer {
         message.received += count;
         self.current = (count < left).then_some((message, left - count));
         if count == left && message.received < message.first.total_size {
-            self.between_chunks.insert(message.first.envelope.id, message);
+            let envelope = message.first.envelope;
+            self.between_chunks.insert(envelope.id, message);
+            self.unfinished_acks
+                .extend(envelope.is_ack().then_some((envelope.ack_id, envelope.id)));
         }
+    }
+
+    fn take_unfinished(&mut self, id: i32) -> Option<Unfinished> {
+        let message = self.between_chunks.remove(&id)?;
+        self.unfinished_acks.remove(&(message.first.envelope.ack_id, id));
+        Some(message)
     }
 
     fn take_header(&mut self, input: &mut &[u8]) -> Result<Option<ChunkHeader>, FrameError> {
@@ -145,7 +157,7 @@ impl Deframer {
 
     fn message_of(&mut self, header: ChunkHeader) -> Result<Unfinished, FrameError> {
         let (id, chunk) = (header.envelope.id, header.chunk_size);
-        let Some(message) = self.between_chunks.remove(&id) else {
+        let Some(message) = self.take_unfinished(id) else {
             if chunk < header.total_size && self.between_chunks.len() >= self.max_partial {
                 return Err(FrameError::TooManyPartial(self.max_partial));
             }

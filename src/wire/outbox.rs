@@ -49,6 +49,7 @@ struct Outgoing {
     /// Those of them that are at hand, last part first.
     ready: Parts,
     ready_len: usize,
+    is_streamed: bool,
     asked_for_more: bool,
 }
 
@@ -131,9 +132,17 @@ impl Outbox {
     pub(crate) fn push_start(&mut self, envelope: Envelope, size: usize, parts: Parts) {
         assert!(size <= MAX_MESSAGE_SIZE, "a message of {size} bytes does not fit in a header");
         let (ready, ready_len) = (Parts::new(), 0);
-        let mut message =
-            Outgoing { envelope, size, unsent: size, ready, ready_len, asked_for_more: false };
+        let mut message = Outgoing {
+            envelope,
+            size,
+            unsent: size,
+            ready,
+            ready_len,
+            is_streamed: false,
+            asked_for_more: false,
+        };
         message.supply(parts);
+        message.is_streamed = message.ready_len < size;
         if envelope.is_ack() {
             self.ack_count += 1;
             self.ack_bytes += size;
@@ -155,6 +164,13 @@ impl Outbox {
         let message = self.open.iter_mut().find(is_low)?;
         message.asked_for_more = true;
         Some(message.envelope.id)
+    }
+
+    /// What streamed messages have at hand or have asked for, if each supply is up to `piece_size`.
+    pub(crate) fn read_ahead_bytes(&self, piece_size: usize) -> usize {
+        let held =
+            |m: &Outgoing| (m.ready_len + usize::from(m.asked_for_more) * piece_size).min(m.unsent);
+        self.open.iter().filter(|m| m.is_streamed).map(held).sum()
     }
 
     pub(crate) fn supply(&mut self, id: i32, parts: Parts) {

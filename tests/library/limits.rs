@@ -218,3 +218,41 @@ fn two_nodes_that_flood_each_other_with_large_puts_and_gets_both_finish() {
     };
     thread::scope(|scope| drop([scope.spawn(|| flood(0)), scope.spawn(|| flood(1))]));
 }
+
+#[test]
+fn acks_that_nobody_asked_for_and_repeated_logins_hold_nothing() {
+    let (server, mut peer) = (echo(|_| {}), Mock::new());
+    peer.write(server.id(), &peer.chunk(Envelope::ack(2, 77), 4096, &[0; 4095]));
+    eventually(|| server.stats().stray_acks == 1);
+    (3..5).for_each(|id| peer.send(server.id(), Envelope::security(id), b""));
+    expect_closed(peer.connection(server.id()));
+}
+
+#[test]
+fn many_small_hoarders_give_way_to_one_larger_request() {
+    let server = echo(|config| config.limits.transit_bytes = Some(4 * MIB));
+    let mut hoarders: Vec<_> = (0..60).map(|_| Mock::new()).collect();
+    hoarders.iter_mut().for_each(|peer| {
+        peer.write(server.id(), &peer.chunk(Envelope::request(2), 64 * KIB, &[0; 64 * KIB - 1]))
+    });
+    // A client retries a busy node, and the hoarders only get older.
+    let client = connections(|_| {});
+    eventually(|| server.stats().partial_messages == 60);
+    eventually(|| client.send_message_reliably_sync(server.id(), noise(0, MIB)).is_ok());
+}
+
+#[test]
+fn clients_that_never_read_a_disk_block_share_a_bounded_read_ahead_and_give_way() {
+    let server = node(|config| config.store.memory = Some(1 << 20));
+    server.put(&id("a"), noise(0, 40 * MIB), StorageLevel::DISK_ONLY).unwrap();
+    let mut idlers: Vec<_> = (0..8).map(|_| Mock::new()).collect();
+    idlers.iter_mut().for_each(|peer| {
+        assert!(peer.request(server.id(), &encode_records([&Record::get(id("a"))])) > 0)
+    });
+    eventually(|| {
+        server.connection_manager().stats().sending_connections < 8 && server.stats().hits == 8
+    });
+    assert!(
+        node(|_| {}).client().get(server.id(), &id("a")).unwrap().unwrap() == noise(0, 40 * MIB)
+    );
+}

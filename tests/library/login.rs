@@ -197,3 +197,12 @@ fn a_peer_gets_few_requests_until_it_has_logged_in_or_is_plainly_just_slow() {
     send_token(&mut peer, node.id(), &login, proof.unwrap());
     (0..50).for_each(|_| assert_eq!(peer.receive().body, "x"));
 }
+
+#[test]
+fn a_stranger_cannot_keep_the_connection_that_carried_its_challenge() {
+    let (node, mut stranger) = (echo(with_secret("s3cret")), Mock::new());
+    send_token(&mut stranger, node.id(), "localhost_1_1", Vec::new());
+    receive_token(&mut stranger);
+    stranger.outbound = None;
+    assert_eq!((stranger.try_receive(), node.stats().peers), (None, 0));
+}

@@ -19,6 +19,18 @@ use crate::wire::{ChunkHeader, Envelope, Piece};
 /// How much of a large request its handler sees before it chooses whether to spool it.
 const PREVIEW_SIZE: usize = 4096;
 
+/// Less than this at a time is a trickle, not progress.
+const STRIDE: usize = 32 << 10;
+
+/// An unfinished request that holds memory.
+pub(super) struct Holding {
+    pub id: i32,
+    pub charge: usize,
+    pub size: usize,
+    pub began: Instant,
+    pub last_stride: Instant,
+}
+
 /// What reading has brought, for the endpoint to act on in order.
 pub(super) enum Arrived {
     FirstHeader(ChunkHeader),
@@ -41,7 +53,8 @@ pub(super) struct Intake<'a> {
     pub pool: &'a Arc<BufferPool>,
     /// Whether the transit budget can afford reused buffers, which are resident before they are filled.
     pub is_roomy: bool,
-    /// `None` until the connection has logged in.
+    pub is_logged_in: bool,
+
     pub handler: Option<&'a dyn Handler>,
     pub pending: &'a mut Map<i32, Pending>,
     pub arrived: &'a mut Vec<Arrived>,
@@ -60,6 +73,9 @@ struct Arrival {
     missing: usize,
     /// `None` while the rest is discarded.
     target: Option<(Use, Buffer)>,
+    began: Instant,
+    /// When it last came a [`STRIDE`] further, and what was missing then.
+    last_stride: (Instant, usize),
 }
 
 /// What a buffer is for once it is full.
@@ -78,13 +94,15 @@ impl Arrival {
     }
 
     fn begin(header: ChunkHeader, from: Identity, intake: &mut Intake<'_>) -> Self {
-        let mut arrival = Self { header, missing: header.total_size, target: None };
+        let (missing, began) = (header.total_size, intake.now);
+        let mut arrival =
+            Self { header, missing, target: None, began, last_stride: (began, missing) };
         let (envelope, size, limit) =
             (header.envelope, header.total_size, intake.limits.largest_message());
         let is_awaited = || {
             intake.pending.get(&envelope.ack_id).is_some_and(|asked| from.speaks_for(asked.peer))
         };
-        if size > limit || (envelope.is_ack() && size > PREVIEW_SIZE && !is_awaited()) {
+        if size > limit || (envelope.is_ack() && !(intake.is_logged_in && is_awaited())) {
             arrival.refuse(NetError::TooLarge { size: size as u64, limit }, intake);
         } else if size > PIECE_SIZE && !envelope.is_ack() {
             arrival.aim(Use::Preview, PREVIEW_SIZE, intake);
@@ -133,6 +151,9 @@ impl Arrival {
     /// `count` more bytes are in the buffer.
     fn advance(&mut self, count: usize, intake: &mut Intake<'_>) {
         self.missing -= count;
+        if self.last_stride.1 - self.missing >= STRIDE {
+            self.last_stride = (intake.now, self.missing);
+        }
         let envelope = self.header.envelope;
         match self.target.take_if(|(_, buffer)| buffer.missing() == 0) {
             None => {}
@@ -146,9 +167,8 @@ impl Arrival {
 
     fn choose_use(&mut self, preview: Buffer, intake: &mut Intake<'_>) {
         let (id, size) = (self.header.envelope.id, self.header.total_size);
-        match intake
-            .handler
-            .map_or(Ok(None), |handler| guarded(|| handler.spool(preview.as_ref(), size)))
+        let handler = intake.handler.filter(|_| intake.is_logged_in);
+        match handler.map_or(Ok(None), |handler| guarded(|| handler.spool(preview.as_ref(), size)))
         {
             Ok(Some(spool)) => {
                 intake.arrived.push(Arrived::SpoolOpened(id, spool));
@@ -225,13 +245,16 @@ impl Arrivals {
         });
     }
 
-    /// The id of the request that holds the most.
-    pub fn largest_request(&self) -> Option<i32> {
-        self.by_id
-            .iter()
-            .filter(|(_, a)| a.charge() > 0)
-            .max_by_key(|(_, a)| a.charge())
-            .map(|(&id, _)| id)
+    pub fn holdings(&self) -> impl Iterator<Item = Holding> {
+        self.by_id.iter().filter(|(_, arrival)| arrival.charge() > 0).map(|(&id, arrival)| {
+            Holding {
+                id,
+                charge: arrival.charge(),
+                size: arrival.header.total_size,
+                began: arrival.began,
+                last_stride: arrival.last_stride.0,
+            }
+        })
     }
 
     /// Frees what has come of a message, and discards the rest.

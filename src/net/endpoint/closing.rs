@@ -52,7 +52,12 @@ impl<S: Sockets> Endpoint<S> {
 
     pub(super) fn close_sending(&mut self, key: Key, error: &NetError, grace: Duration) {
         let Some(connection) = self.sending.get(key) else { return };
-        let (peer, drops_acks) = (connection.peer, connection.reply_bytes > 0);
+        // A client that goes away in the middle of an answer is no news, but one that cannot be dialled is.
+        let (peer, drops_acks) = (
+            connection.peer,
+            connection.reply_bytes > 0
+                && !matches!(error, NetError::ConnectionLost { cause, .. } if !is_peers_fault(cause)),
+        );
         // A connection that never had data of ours was there for the peer's login.
         let peer_relied_on_it =
             connection.has_carried_acks || matches!(connection.login, ClientLogin::NotStarted);
@@ -68,29 +73,30 @@ impl<S: Sockets> Endpoint<S> {
     pub(super) fn remove_sending(&mut self, key: Key) {
         if let Some(connection) = self.sending.remove(key) {
             self.usage.reply_bytes -= connection.reply_bytes;
+            self.usage.read_ahead_bytes -= connection.read_ahead_bytes;
+            self.wake_hungry();
             self.peers.entry(connection.peer).and_modify(|peer| peer.sending = None);
         }
     }
 
     /// Closes the peer's connections to us, or it would wait for acks that will never come.
-    /// They stay open for a moment if acks of its own may be on their way.
+    /// They get this turn's read, and no more: closing one later would make the peer close the
+    /// connection that we have dialled since, and so on for ever.
     pub(super) fn lose_acks(&mut self, id: ConnectionManagerId) {
         self.stop_serving(id);
-        let Some(peer) = self.peers.get(&id) else { return };
-        let close_at =
-            self.after(if peer.owed > 0 { GRACE_WITH_RETURN_CONNECTION } else { Duration::ZERO });
-        for &key in &peer.receiving {
+        for &key in self.peers.get(&id).into_iter().flat_map(|peer| &peer.receiving) {
             self.receiving
                 .get_mut(key)
-                .map(|connection| connection.close_at.get_or_insert(close_at));
+                .into_iter()
+                .for_each(|connection| connection.is_doomed = true);
         }
-        self.arm(close_at);
+        self.arm(self.now);
     }
 
     pub(super) fn lose_receiving(&mut self, key: Key, cause: io::Error) {
         let Some(connection) = self.receiving.remove(key) else { return };
         let from = connection.stream.link().from;
-        if matches!(cause.kind(), io::ErrorKind::InvalidData | io::ErrorKind::TimedOut) {
+        if is_peers_fault(&cause) {
             self.stats.connections_rejected += 1;
             warn!("closing the connection from {from}: {cause}");
         } else {
@@ -104,9 +110,10 @@ impl<S: Sockets> Endpoint<S> {
         for id in connection.identity.iter().flat_map(|identity| identity.names()) {
             let Some(peer) = self.peers.get_mut(&id) else { continue };
             peer.receiving.retain(|&mut other| other != key);
+            let (sending, was_last) = (peer.sending, peer.receiving.is_empty());
             // Only a connection that has logged in can have lost an ack.
-            if peer.receiving.is_empty() && connection.login.is_done() {
-                let grace = if peer.sending.is_some() { GRACE_WITHOUT } else { Duration::ZERO };
+            if connection.login.is_done() && !self.has_logged_in(id) {
+                let grace = if sending.is_some() { GRACE_WITHOUT } else { Duration::ZERO };
                 let (cause, dialect) = (Arc::clone(&cause), self.dialect_of(id));
                 self.fail_requests(
                     id,
@@ -114,6 +121,11 @@ impl<S: Sockets> Endpoint<S> {
                     grace,
                 );
             }
+            // One that was dialled only for its login has no use now, and a stranger could keep it open.
+            let is_unused = |&key: &Key| {
+                self.sending.get(key).is_some_and(|c| matches!(c.login, ClientLogin::NotStarted))
+            };
+            sending.filter(|_| was_last).filter(is_unused).inspect(|&key| self.remove_sending(key));
             self.serve(id);
         }
     }
@@ -164,4 +176,8 @@ impl<S: Sockets> Endpoint<S> {
             stop_at <= self.now || !(is_answering || is_writing)
         })
     }
+}
+
+fn is_peers_fault(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::InvalidData | io::ErrorKind::TimedOut)
 }

@@ -14,6 +14,8 @@ use crate::net::NetError;
 
 /// Each alarm scans every table, so the ones that it sets are at least this far off.
 const RESOLUTION: Duration = Duration::from_millis(10);
+/// How long a peer may sit on read-ahead that other peers are waiting for.
+pub(super) const STALL_WHILE_OTHERS_WAIT: Duration = Duration::from_secs(2);
 const TRIM_WHEN_IDLE_FOR: Duration = Duration::from_secs(2);
 
 /// Any duration can be configured, and none overflows.
@@ -77,6 +79,12 @@ impl<S: Sockets> Endpoint<S> {
             _ if !connection.is_established || connection.login.is_under_way() => {
                 config.connect_timeout
             }
+            _ if connection.outbox.is_mid_write()
+                && connection.read_ahead_bytes > 0
+                && !self.hungry.is_empty() =>
+            {
+                config.stall_timeout.min(STALL_WHILE_OTHERS_WAIT)
+            }
             _ if connection.outbox.is_mid_write() => config.stall_timeout,
             _ => return None,
         };
@@ -122,24 +130,19 @@ impl<S: Sockets> Endpoint<S> {
 
     fn receiving_deadline(&self, connection: &ReceivingConnection<S::Stream>) -> Option<Instant> {
         let log_in_by = (!connection.login.is_done()).then_some(connection.log_in_by);
-        [self.stall_deadline(connection), log_in_by, connection.close_at]
-            .into_iter()
-            .flatten()
-            .min()
+        [self.stall_deadline(connection), log_in_by].into_iter().flatten().min()
     }
 
     fn check_receiving(&mut self, key: Key) {
         let Some(connection) = self.receiving.get(key) else { return };
         let config = &self.shared.config;
-        let has_passed =
-            |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= self.now);
-        if has_passed(connection.close_at) {
+        if connection.is_doomed {
             return self.lose_receiving(
                 key,
                 io::Error::other("we closed it, because our answers could not be sent"),
             );
         }
-        if has_passed(self.stall_deadline(connection)) {
+        if self.stall_deadline(connection).is_some_and(|deadline| deadline <= self.now) {
             // The link may be dead both ways, so the next send starts afresh.
             let peer = connection
                 .identity

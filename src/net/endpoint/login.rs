@@ -149,6 +149,16 @@ impl<S: Sockets> Endpoint<S> {
         body: &[u8],
     ) {
         let Some(secret) = self.shared.config.secret.clone() else {
+            if self
+                .receiving
+                .get_mut(key)
+                .is_some_and(|c| std::mem::replace(&mut c.has_tried_login, true))
+            {
+                return self.lose_receiving(
+                    key,
+                    malformed("it keeps logging in, but this node has no secret"),
+                );
+            }
             warn!("{} wants to log in, but this node has no secret", from.peer);
             let can_say_so = self.dialect_of(from.peer).has_error_acks();
             let answer = if can_say_so {
@@ -163,9 +173,14 @@ impl<S: Sockets> Endpoint<S> {
                 self.continue_their_login(key, from, &secret, step, message)
             }
             Step::Challenge | Step::Proof => {
-                let ours = self
-                    .sending_keys(from)
-                    .find(|&key| self.connection_id(key) == message.connection_id);
+                // A peer with several interfaces may answer from another than the one that we dialled.
+                let others = self
+                    .sending
+                    .iter()
+                    .filter(|(_, c)| c.login.is_under_way() && from.speaks_for(c.peer));
+                let mut candidates = self.sending_keys(from).chain(others.map(|(key, _)| key));
+                let ours = candidates.find(|&key| self.connection_id(key) == message.connection_id);
+                drop(candidates);
                 let login = self.receiving.get(key).map(|connection| &connection.login);
                 match (ours, login) {
                     (Some(sending), _) => self.continue_our_login(key, sending, &secret, message),
@@ -270,7 +285,7 @@ impl<S: Sockets> Endpoint<S> {
             let login = self.sending.get(key).map(|connection| &connection.login);
             matches!(login, Some(&ClientLogin::SaidHello { message_id }) if message_id == envelope.ack_id)
         };
-        let refused = self.sending_keys(from).find(acks_our_hello);
+        let refused = self.sending_keys(from.before_login()).find(acks_our_hello);
         if let Some(sending) = refused {
             return self.fail_login(sending, LoginFailure::PeerHasNoSecret);
         }

@@ -14,13 +14,15 @@ mod receiving;
 mod requests;
 mod sending;
 mod serving;
+mod shedding;
 #[cfg(test)]
 mod simulation;
 mod spooling;
+mod streaming;
 mod table;
 mod writing;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -93,6 +95,8 @@ struct Usage {
     /// The sum of every [`Peer::backlog_bytes`].
     backlog_bytes: usize,
     reply_bytes: usize,
+    /// What has been read for streamed messages, and not written yet.
+    read_ahead_bytes: usize,
 }
 
 impl Usage {
@@ -122,6 +126,8 @@ pub(super) struct Endpoint<S: Sockets> {
     /// Connections that may have more to read or write, though no new event will say so.
     readable: Vec<Key>,
     writable: Vec<Key>,
+    /// Connections that wait for room to read ahead, in the order of their turns.
+    hungry: VecDeque<Key>,
     read_buffer: Box<[u8]>,
     arrived: Vec<Arrived>,
 
@@ -163,6 +169,7 @@ impl<S: Sockets> Endpoint<S> {
             spools: Slab::new(),
             readable: Vec::new(),
             writable: Vec::new(),
+            hungry: VecDeque::new(),
             read_buffer: vec![0; READ_BUFFER_SIZE].into(),
             arrived: Vec::new(),
             now,

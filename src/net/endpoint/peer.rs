@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
+use super::sending::SendingConnection;
 use super::{Endpoint, Key, Sockets, Stream};
 use crate::net::handler::Ticket;
 use crate::net::{ConnectionManagerId, IpNet, Request};
@@ -45,6 +46,10 @@ pub(super) struct Identity {
     pub peer: ConnectionManagerId,
     /// Another address under which we may have asked it.
     pub alias: Option<ConnectionManagerId>,
+    /// It has to log in, and then may ack from any of its interfaces.
+    is_member: bool,
+    /// Whether the alias rests on that login alone.
+    is_alias_unproven: bool,
 }
 
 impl Identity {
@@ -65,7 +70,18 @@ impl Identity {
         } else {
             (observed, (must_log_in || source.ip() == Ipv4Addr::LOCALHOST).then_some(named))
         };
-        Self { claimed, peer, alias: alias.filter(|&alias| alias != peer) }
+        let is_alias_unproven = peer == observed && source.ip() != Ipv4Addr::LOCALHOST;
+        Self {
+            claimed,
+            peer,
+            alias: alias.filter(|&alias| alias != peer),
+            is_member: must_log_in,
+            is_alias_unproven,
+        }
+    }
+
+    pub fn before_login(self) -> Self {
+        Self { alias: self.alias.filter(|_| !self.is_alias_unproven), is_member: false, ..self }
     }
 
     pub fn names(self) -> impl Iterator<Item = ConnectionManagerId> {
@@ -73,7 +89,9 @@ impl Identity {
     }
 
     pub fn speaks_for(self, asked: ConnectionManagerId) -> bool {
-        self.peer == asked || self.alias == Some(asked)
+        self.peer == asked
+            || self.alias == Some(asked)
+            || (self.is_member && asked.addr().port() == self.claimed.port())
     }
 }
 
@@ -88,11 +106,14 @@ impl<S: Sockets> Endpoint<S> {
         let peer = self.peers.entry(identity.peer).or_default();
         peer.dialled_us = Some((header.dialect, local_ip));
 
-        // A connection in use keeps its dialect, or two nodes could take turns to switch for ever.
-        let outdated = peer.sending.filter(|&sending| {
-            let outbox = self.sending.get(sending).map(|connection| &connection.outbox);
-            outbox.is_some_and(|outbox| outbox.dialect() != header.dialect && outbox.is_empty())
-        });
+        // It knows us by the dialect and the IP that it dialled. A connection in use stays as it is,
+        // or two nodes could take turns to switch for ever.
+        let is_outdated = |c: &SendingConnection<S::Stream>| {
+            c.outbox.is_empty()
+                && (c.outbox.dialect() != header.dialect || c.stream.link().from.ip() != local_ip)
+        };
+        let outdated =
+            peer.sending.filter(|&sending| self.sending.get(sending).is_some_and(is_outdated));
         if let Some(sending) = outdated.filter(|_| peer.owed == 0 && peer.unanswered == 0) {
             self.remove_sending(sending);
         }
@@ -164,7 +185,11 @@ mod tests {
     fn a_peer_that_logs_in_may_ack_for_its_other_interface_but_is_not_dialled_there() {
         let member = identity("192.0.2.1:40000", "192.0.2.9:7337", &[], true);
         assert_eq!(member.peer, id("192.0.2.1:7337"));
-        assert!(member.speaks_for(id("192.0.2.9:7337")));
+        assert!(member.speaks_for(id("192.0.2.9:7337")) && member.speaks_for(id("192.0.2.5:7337")));
+        assert!(
+            !member.speaks_for(id("192.0.2.9:7338"))
+                && !member.before_login().speaks_for(id("192.0.2.9:7337"))
+        );
     }
 
     #[test]

@@ -1,9 +1,9 @@
-//! Accepting and reading connections, within the budget for messages in transit.
+//! Accepting and reading connections.
 
 use log::warn;
 
 use super::arrival::{Arrived, Intake};
-use super::receiving::{ReceivingConnection, malformed};
+use super::receiving::ReceivingConnection;
 use super::{Endpoint, Key, Sockets, Stream};
 use crate::net::{ConnectionManagerId, Refusal};
 
@@ -90,7 +90,8 @@ impl<S: Sockets> Endpoint<S> {
             limits: &config.limits,
             pool: &self.pool,
             is_roomy: self.usage.transit() <= config.limits.transit() / 2,
-            handler: self.handler.as_deref().filter(|_| connection.login.is_done()),
+            is_logged_in: connection.login.is_done(),
+            handler: self.handler.as_deref(),
             pending: &mut self.pending,
             arrived: &mut arrived,
         };
@@ -151,44 +152,5 @@ impl<S: Sockets> Endpoint<S> {
             self.send_answer(from.peer, id, Err(refusal));
             self.serve(from.peer);
         }
-    }
-
-    /// Unfinished messages drain only if we read on, so the cure for too many is never to pause.
-    /// The connection that holds the most gives way, so that hoarding starves nobody else.
-    fn enforce_budget(&mut self, key: Key) {
-        let (own_limit, limit) = (self.limits().transit_per_connection(), self.limits().transit());
-        while self.receiving.get(key).is_some_and(|c| c.arrivals.charge() > own_limit)
-            && self.shed_from(key)
-        {}
-        if self.usage.transit() > limit / 2 && self.pool.bytes() + self.usage.transit() > limit {
-            self.pool.trim();
-        }
-        while self.usage.transit() > limit
-            && let Some((hoarder, _)) =
-                self.receiving.iter().max_by_key(|(_, c)| c.arrivals.charge())
-            && self.shed_from(hoarder)
-        {}
-        let most = self.limits().partial_messages;
-        if self.usage.partial_messages > most
-            && let Some((hoarder, _)) = self.receiving.iter().max_by_key(|(_, c)| c.arrivals.len())
-        {
-            self.lose_receiving(
-                hoarder,
-                malformed(format!("this node is at its limit of {most} unfinished messages")),
-            );
-        }
-    }
-
-    fn shed_from(&mut self, key: Key) -> bool {
-        let largest =
-            self.receiving.get(key).and_then(|connection| connection.arrivals.largest_request());
-        largest.inspect(|&id| self.refuse_arriving(key, id, self.over_budget())).is_some()
-    }
-
-    pub(super) fn over_budget(&self) -> Refusal {
-        Refusal::busy(format_args!(
-            "its budget of {} bytes for messages in transit is used up",
-            self.limits().transit()
-        ))
     }
 }

@@ -28,7 +28,9 @@ pub(super) struct ReceivingConnection<T> {
     /// When it must have logged in.
     pub log_in_by: Instant,
     /// Set once acks for this peer were lost. Closing this connection is how it finds out.
-    pub close_at: Option<Instant>,
+    pub is_doomed: bool,
+    /// Whether it has tried to log in although this node has no secret.
+    pub has_tried_login: bool,
     pub is_scheduled: bool,
     pub is_paused: bool,
     /// After a hint that the stream has ended, a short read no longer means that nothing is left.
@@ -53,7 +55,8 @@ impl<T: Stream> ReceivingConnection<T> {
             spools: Vec::new(),
             last_progress: now,
             log_in_by,
-            close_at: None,
+            is_doomed: false,
+            has_tried_login: false,
             is_scheduled: false,
             is_paused: false,
             may_have_ended: false,

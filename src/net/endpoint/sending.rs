@@ -32,6 +32,8 @@ pub(super) struct SendingConnection<T> {
     pub has_carried_acks: bool,
     /// What its queued acks add to `Usage::reply_bytes`.
     pub reply_bytes: usize,
+    /// What its streamed messages add to `Usage::read_ahead_bytes`.
+    pub read_ahead_bytes: usize,
     stray_bytes: usize,
 }
 
@@ -56,6 +58,7 @@ impl<T: Stream> SendingConnection<T> {
             is_scheduled: false,
             has_carried_acks: false,
             reply_bytes: 0,
+            read_ahead_bytes: 0,
             stray_bytes: 0,
         }
     }

@@ -40,7 +40,10 @@ impl<S: Sockets> Endpoint<S> {
         }
 
         let (charge, limit) = (request.body.len() + MESSAGE_OVERHEAD, self.limits().transit());
-        let is_over = self.usage.held_bytes + charge > limit || peer.backlog_bytes > limit / 2;
+        // One that waits for its peer to read may wait long, and cannot be shed meanwhile.
+        let waiting =
+            if may_start { peer.backlog_bytes } else { self.usage.backlog_bytes + charge };
+        let is_over = self.usage.held_bytes + charge > limit || waiting > limit / 2;
         if is_over && (peer.backlog_bytes + charge > GUARANTEED_BACKLOG || peer.unanswered > 32) {
             return self.send_answer(sender, request_id, Err(self.over_budget()));
         }

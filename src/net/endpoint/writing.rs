@@ -1,14 +1,8 @@
 //! Queueing messages on sending connections, and writing them.
 
-use std::io;
-use std::sync::Arc;
-
 use super::{Endpoint, Key, Sockets};
-use crate::net::body::Feed;
-use crate::net::command::Command;
-use crate::net::handler::guarded;
-use crate::net::{Body, NetError};
-use crate::wire::{Envelope, Parts};
+use crate::net::Body;
+use crate::wire::Envelope;
 
 /// What a queued message costs beyond its body.
 pub(super) const MESSAGE_OVERHEAD: usize = 256;
@@ -74,63 +68,7 @@ impl<S: Sockets> Endpoint<S> {
             self.schedule_write(key);
         }
         self.read_ahead(key);
+        self.wake_hungry();
         self.serve(peer);
-    }
-
-    /// Has the I/O threads read on in each streamed message that is running low.
-    fn read_ahead(&mut self, key: Key) {
-        let Some(connection) = self.sending.get_mut(key).filter(|c| c.is_established) else {
-            return;
-        };
-        while let Some(message_id) = connection.outbox.poll_demand() {
-            let Some(mut feed) =
-                connection.feeds.get_mut(&message_id).and_then(|(_, feed)| feed.take())
-            else {
-                continue;
-            };
-            let (shared, pool) = (Arc::clone(&self.shared), Arc::clone(&self.pool));
-            self.threads.io.run(move || {
-                let read = guarded(|| Ok(feed.next_piece(&pool)));
-                let piece = read.unwrap_or_else(|_| Err(io::Error::other("its reader panicked")));
-                shared.command(Command::Fed {
-                    connection: key,
-                    message_id,
-                    piece: piece.map(|parts| (parts, feed)),
-                });
-            });
-        }
-    }
-
-    pub(super) fn handle_fed(
-        &mut self,
-        key: Key,
-        message_id: i32,
-        piece: io::Result<(Parts, Feed)>,
-    ) {
-        self.schedule_write(key);
-        let Some(connection) = self.sending.get_mut(key) else { return };
-        let Some((envelope, _)) = connection.feeds.remove(&message_id) else { return };
-        let cause = match piece {
-            Ok((parts, feed)) => {
-                connection.outbox.supply(message_id, parts);
-                if !feed.is_finished() {
-                    connection.feeds.insert(message_id, (envelope, Some(feed)));
-                }
-                return;
-            }
-            Err(cause) => cause,
-        };
-        let (peer, had_started) = (connection.peer, connection.outbox.abandon(message_id));
-        if envelope.is_ack() {
-            return self.send_answer(peer, envelope.ack_id, Err(cause.into()));
-        }
-        self.settle(message_id, Err(NetError::Body(cause.into())));
-        // Only the end of the connection can tell the peer to free the part that it has.
-        if had_started {
-            self.lose_sending(
-                key,
-                io::Error::other("we closed it, because another message could not be read"),
-            );
-        }
     }
 }

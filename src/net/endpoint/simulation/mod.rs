@@ -335,3 +335,35 @@ fn under_faults_every_promise_settles_once_and_nothing_leaks() {
 fn the_checks_notice_a_network_that_flips_bits() {
     (0..20).for_each(|seed| Simulation::run(seed, Weather::Corrupting));
 }
+
+#[test]
+fn one_reset_between_two_busy_nodes_does_not_echo_back_and_forth() {
+    for seed in 0..20 {
+        let mut simulation = Simulation::new(seed, Weather::Calm);
+        let mut dialled = Vec::new();
+        for round in 0..100 {
+            // Requests are out in every direction whenever a deadline falls due.
+            (0..3 * NODES).for_each(|send| simulation.send(send % NODES));
+            for node in 0..NODES {
+                simulation.turn(node);
+            }
+            if round == 10 {
+                simulation
+                    .pipes()
+                    .iter()
+                    .take(2)
+                    .for_each(|pipe| pipe.borrow_mut().fail(ErrorKind::ConnectionReset));
+            }
+            simulation.settle();
+            simulation.now += Duration::from_millis(100);
+            dialled.push(
+                simulation
+                    .nodes
+                    .iter()
+                    .map(|node| node.endpoint.stats.connections_dialled)
+                    .sum::<u64>(),
+            );
+        }
+        assert!(dialled[9] < dialled[20] && dialled[20] == dialled[99], "seed {seed}: {dialled:?}");
+    }
+}
