@@ -58,8 +58,11 @@ impl Node {
             let replicas = &mut replicas;
             move || *replicas = Some(cluster.replicate_new(id, bytes, level, origin))
         });
-        let stored = self.store.put(id, content, level, value_type, replicate)?;
-        Ok(self.complete(id, level, stored, replicas))
+        let stored = self.store.put(id, content, level, value_type, replicate);
+        if let Some(cluster) = cluster.filter(|_| stored.is_err() && replicas.is_some()) {
+            drop(cluster.withdraw_replicas(&id.into()));
+        }
+        Ok(self.complete(id, level, stored?, replicas))
     }
 
     pub fn finish_streamed(
@@ -105,15 +108,14 @@ impl Node {
         promise
     }
 
-    /// The promise is settled once the master knows.
+    /// The promise is settled once the master knows, and no replica of ours is on its way.
     pub fn remove(&self, blocks: &BlockSelector) -> (usize, Promise<bool, Error>) {
         let count = self.store.remove(blocks);
-        (
-            count,
-            self.cluster
-                .as_ref()
-                .map_or_else(|| Promise::settled(Ok(true)), |cluster| cluster.reported()),
-        )
+        let Some(cluster) = &self.cluster else { return (count, Promise::settled(Ok(true))) };
+        let withdrawn = cluster.withdraw_replicas(blocks);
+        let (reported, (resolver, promise)) = (cluster.reported(), cluster.promise());
+        withdrawn.then(|_| reported.then(|reported| resolver.settle(reported)));
+        (count, promise)
     }
 
     /// Carries a get on to the other holders, unless the local read has delivered.
@@ -126,8 +128,6 @@ impl Node {
         else {
             return Promise::settled(local.map_err(Error::Store));
         };
-        let (resolver, promise) = cluster.promise();
-        cluster.get_elsewhere(vec![(id.clone(), resolver)], None, local.err().map(Error::Store));
-        promise
+        cluster.get_elsewhere(id, local.err().map(Error::Store))
     }
 }

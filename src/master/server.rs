@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 use super::BlockManagerMaster;
 use super::protocol::{BLOCKS_PER_CALL, Call, LARGEST_CALL};
@@ -12,9 +13,13 @@ use crate::net::{
 };
 use crate::wire::control::{self, ControlError};
 
-/// A master that has just started may have restarted. For two heartbeats it keeps back any answer
-/// that nodes which have yet to report again could change.
+/// A master that has just started, or has been stopped for a while, may have forgotten nodes that are
+/// alive. For two heartbeats it keeps back any answer that their reports could change.
 const WARM_UP: Duration = Duration::from_secs(2);
+/// No call for this long means that there are no nodes, or that the master was not running.
+const SILENCE: Duration = Duration::from_secs(5);
+/// Under a node's default timeout for the master.
+const LONGEST_HOLD: Duration = Duration::from_secs(4);
 
 /// Answers [`RemoteMaster`](super::RemoteMaster)s until it is dropped.
 ///
@@ -45,11 +50,11 @@ impl MasterServer {
     ) -> Result<Self, NetError> {
         config.limits.message_size = config.limits.message_size.min(LARGEST_CALL);
         let connections = ConnectionManager::start(config)?;
-        connections.set_handler(Service {
-            master,
-            sender: connections.sender(),
+        let warmth = Arc::new(Mutex::new(Warmth {
+            last_call: Instant::now(),
             warm_at: Instant::now() + WARM_UP,
-        });
+        }));
+        connections.set_handler(Service { master, sender: connections.sender(), warmth });
         Ok(Self { connections })
     }
 
@@ -63,26 +68,38 @@ impl MasterServer {
 struct Service {
     master: Arc<dyn BlockManagerMaster>,
     sender: MessageSender,
+    warmth: Arc<Mutex<Warmth>>,
+}
+
+struct Warmth {
+    last_call: Instant,
     warm_at: Instant,
 }
 
 impl Handler for Service {
     fn handle(&self, request: Request, responder: Responder) {
-        let wait = self.warm_at.saturating_duration_since(Instant::now());
-        match self.answer(&request, wait.is_zero()).transpose() {
-            Some(answer) => responder.answer(answer.map(Into::into)),
-            None => {
-                let service = self.clone();
-                let retry = move || {
-                    service.sender.clone().run_on_worker(move || service.handle(request, responder))
-                };
-                self.sender.after(wait.min(WARM_UP / 20), retry);
-            }
+        let (mut warmth, now) = (self.warmth.lock(), Instant::now());
+        if now - std::mem::replace(&mut warmth.last_call, now) > SILENCE {
+            warmth.warm_at = now + WARM_UP;
         }
+        drop(warmth);
+        self.clone().answer_by(now + LONGEST_HOLD, request, responder);
     }
 }
 
 impl Service {
+    fn answer_by(self, deadline: Instant, request: Request, responder: Responder) {
+        let is_warm = Instant::now() >= self.warmth.lock().warm_at.min(deadline);
+        match self.answer(&request, is_warm).transpose() {
+            Some(answer) => responder.answer(answer.map(Into::into)),
+            None => self.sender.clone().after(WARM_UP / 20, move || {
+                self.sender
+                    .clone()
+                    .run_on_worker(move || self.answer_by(deadline, request, responder));
+            }),
+        }
+    }
+
     /// `None` if it is too early to say.
     fn answer(&self, request: &Request, is_warm: bool) -> Result<Option<Bytes>, Refusal> {
         let (master, node) = (&self.master, request.sender);
@@ -95,7 +112,14 @@ impl Service {
             Ok(Call::Register) => control::encode(&master.register(node)?),
             Ok(Call::Unregister) => control::encode(&master.unregister(node)?),
             Ok(Call::Report(blocks)) => {
-                control::encode(&master.report(node, at_most_one_call(&blocks)?)?)
+                {
+                    // A full report has more behind it.
+                    if !is_warm && blocks.len() == BLOCKS_PER_CALL {
+                        let mut warmth = self.warmth.lock();
+                        warmth.warm_at = warmth.warm_at.max(Instant::now() + WARM_UP / 10);
+                    }
+                    control::encode(&master.report(node, at_most_one_call(&blocks)?)?)
+                }
             }
             Ok(Call::Locations(blocks)) => match master.locations(at_most_one_call(&blocks)?)? {
                 locations if !is_warm && locations.iter().any(Vec::is_empty) => return Ok(None),

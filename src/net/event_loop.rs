@@ -15,7 +15,7 @@ use super::endpoint::{Endpoint, Key, Readiness, Threads};
 use super::listener::Listener;
 use super::socket::TcpSockets;
 use super::spin::spin;
-use super::workers::{LoopThread, Workers};
+use super::workers::{Delegation, Workers, mark_as_loop_thread};
 use crate::wire::MessageIds;
 
 const WAKER: Token = Token(usize::MAX);
@@ -51,7 +51,8 @@ pub(super) fn start(mut config: NetConfig) -> io::Result<(Arc<Shared>, Vec<JoinH
         EventLoop { poll, events, listener, commands, endpoint, shared: Arc::clone(&shared) };
     let loop_thread =
         thread::Builder::new().name("blockwire-loop".to_owned()).spawn(move || {
-            let _marked = LoopThread::enter(workers);
+            mark_as_loop_thread();
+            let _delegation = Delegation::to(workers);
             event_loop
                 .run()
                 .unwrap_or_else(|cause| error!("the event loop cannot poll, and stops: {cause}"));

@@ -41,4 +41,4 @@ pub use promise::{MessageStatus, Promise};
 pub use sender::MessageSender;
 pub use stats::NetStats;
 pub use tap::{Link, Tap};
-pub(crate) use workers::Workers;
+pub(crate) use workers::{Delegation, Workers};

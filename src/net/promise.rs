@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::NetError;
 use super::spin::spin;
-use super::workers::{is_loop_thread, run_off_loop};
+use super::workers::{is_loop_thread, run_callback};
 
 /// The promise of a request's ack. It holds the ack's body.
 pub type MessageStatus = Promise<Bytes, NetError>;
@@ -91,7 +91,7 @@ impl<T, E: From<NetError>> Promise<T, E> {
         T: Send + 'static,
         E: Send + 'static,
     {
-        self.then(move |outcome| run_off_loop(move || callback(outcome)));
+        self.then(move |outcome| run_callback(move || callback(outcome)));
     }
 
     /// Like [`on_complete`](Self::on_complete), but `step` runs on the thread that settles the

@@ -1,6 +1,6 @@
 //! Threads for the work that the loop must not do.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::{self, JoinHandle};
@@ -47,35 +47,39 @@ impl Workers {
 }
 
 thread_local! {
-    /// Set on an event loop's thread.
-    static LOOP_WORKERS: RefCell<Option<Workers>> = const { RefCell::new(None) };
+    /// Set on a thread that must not run the engine's callbacks: who runs them instead.
+    static DEPUTIES: RefCell<Option<Workers>> = const { RefCell::new(None) };
+    static IS_LOOP: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Marks this thread as an event loop until it is dropped.
-pub(super) struct LoopThread(());
+/// Until this is dropped, callbacks of the promises that this thread settles run on other threads.
+pub(crate) struct Delegation(());
 
-impl LoopThread {
-    pub fn enter(workers: Workers) -> Self {
-        LOOP_WORKERS.set(Some(workers));
+impl Delegation {
+    pub fn to(workers: Workers) -> Self {
+        DEPUTIES.set(Some(workers));
         Self(())
     }
 }
 
-impl Drop for LoopThread {
+impl Drop for Delegation {
     fn drop(&mut self) {
-        LOOP_WORKERS.set(None);
+        DEPUTIES.set(None);
     }
 }
 
-pub(crate) fn is_loop_thread() -> bool {
-    LOOP_WORKERS.try_with(|workers| workers.borrow().is_some()).unwrap_or(false)
+pub(super) fn mark_as_loop_thread() {
+    IS_LOOP.set(true);
 }
 
-/// Runs `job` here, unless this is a loop's thread: then on that loop's workers.
-pub(super) fn run_off_loop(job: impl FnOnce() + Send + 'static) {
-    if is_loop_thread() {
-        LOOP_WORKERS.with_borrow(|workers| workers.as_ref().map(|workers| workers.run(job)));
-    } else {
-        job();
+pub(super) fn is_loop_thread() -> bool {
+    IS_LOOP.get()
+}
+
+/// Runs `callback` here, unless this thread has delegated that.
+pub(super) fn run_callback(callback: impl FnOnce() + Send + 'static) {
+    match DEPUTIES.try_with(|deputies| deputies.borrow().clone()) {
+        Ok(Some(deputies)) => deputies.run(callback),
+        _ => callback(),
     }
 }

@@ -42,6 +42,13 @@ impl BlockStore {
                         index.memory.restore(slot);
                     }
                 }
+                // A value that cannot be encoded goes to the back, or it would block every eviction.
+                if let (StoreError::Encode { .. }, Some(slot)) = (
+                    &error,
+                    index.current(&victim.id, victim.generation).and_then(|entry| entry.slot),
+                ) {
+                    index.memory.get(slot);
+                }
                 return Err(error);
             }
         }

@@ -1,5 +1,6 @@
 //! Reading blocks: memory first, then their file.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -81,10 +82,16 @@ impl BlockStore {
         self: &Arc<Self>,
         id: &BlockId,
     ) -> Result<Option<Arc<T>>, StoreError> {
-        let check_type =
-            |entry: &Entry| entry.value_type.map_or(Ok(()), |held| held.expect::<T>(id));
+        let was_put_as_value = Cell::new(false);
+        let check_type = |entry: &Entry| {
+            was_put_as_value.set(entry.value_type.is_some());
+            entry.value_type.map_or(Ok(()), |held| held.expect::<T>(id))
+        };
+        // A block that was put as bytes stays those bytes: encoding a value again need not give them back.
         let decode = |bytes, level: StorageLevel| match Content::Bytes(bytes) {
-            bytes if level.is_deserialized() => Ok(Content::of_value(bytes.into_value::<T>(id)?)),
+            bytes if level.is_deserialized() && was_put_as_value.get() => {
+                Ok(Content::of_value(bytes.into_value::<T>(id)?))
+            }
             bytes => Ok(bytes),
         };
         self.get_content(id, check_type, decode)?.map(|content| content.into_value(id)).transpose()

@@ -120,22 +120,34 @@ impl BlockStore {
             return Ok(false);
         }
         let (size, budget) = (content.size(), index.memory.budget());
-        let cost = cost(id, size);
+        let (cost, mut unencodable) = (cost(id, size), Vec::new());
         loop {
             match index.memory.room_for(id, cost) {
-                Room::Available => break,
+                Room::Available => {}
                 _ if level.uses_disk() => return Ok(false),
-                Room::Contended => self.settled.wait(index),
+                Room::Contended => {
+                    self.settled.wait(index);
+                    continue;
+                }
                 Room::Impossible if cost > budget => {
                     return Err(StoreError::TooLarge { id: id.clone(), size, budget });
                 }
                 Room::Impossible => return Err(StoreError::NoRoom { id: id.clone() }),
             }
+            let victims = index.memory.reserve(id, cost);
+            let outcome = self.evict(index, victims, evicted);
+            index.memory.release(cost);
+            match outcome {
+                Ok(()) => break,
+                Err(StoreError::Encode { id: victim, .. }) if !unencodable.contains(&victim) => {
+                    unencodable.push(victim)
+                }
+                Err(StoreError::Encode { .. }) if level.uses_disk() => return Ok(false),
+                Err(error) => return Err(error),
+            }
         }
-        let victims = index.memory.reserve(id, cost);
-        let outcome = self.evict(index, victims, evicted);
-        index.memory.release(cost);
-        outcome.map(|()| index.attach_content(id, content.clone())).map(|()| true)
+        index.attach_content(id, content.clone());
+        Ok(true)
     }
 
     /// Publishes a claimed block, with its file if it has one, or withdraws the claim.

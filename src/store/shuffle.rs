@@ -127,7 +127,10 @@ impl ShuffleWriter {
     /// Makes every block readable, the empty ones too, and returns their sizes by reducer.
     pub fn commit(mut self) -> Result<Vec<u64>, StoreError> {
         self.failure.take().map_or(Ok(()), Err)?;
-        self.outputs.iter_mut().try_for_each(Output::flush)?;
+        // What is likely to fail comes first, while an earlier run's output is still in place.
+        self.outputs
+            .iter_mut()
+            .try_for_each(|output| output.flush().and_then(|()| output.file.prepare_commit()))?;
         let store = &self.store;
 
         // Claiming all the names at once keeps two runs of one task from mixing their blocks.

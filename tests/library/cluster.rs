@@ -247,3 +247,62 @@ fn nodes_carry_on_without_the_master_and_tell_a_new_one_everything_factors_inclu
     assert_eq!(c.get(&id("meanwhile")).unwrap().unwrap(), "z");
     eventually(|| c.contains(&id("replicated")) && cluster.copies(&id("replicated")) == 2);
 }
+
+#[test]
+fn a_callback_may_wait_for_the_master_in_turn() {
+    let (cluster, (tell, hear)) = (Cluster::new(), crossbeam_channel::unbounded());
+    let [a] = cluster.nodes().map(Arc::new);
+    for n in 0..50 {
+        let (putter, getter, tell, told) = (a.clone(), a.clone(), tell.clone(), tell.clone());
+        let again = move |_| {
+            tell.send(putter.put(&BlockId::rdd(1, n), "x", StorageLevel::DISK_ONLY).is_ok())
+                .unwrap()
+        };
+        a.put_async(&BlockId::rdd(0, n), "x", StorageLevel::MEMORY_ONLY_SER).on_complete(again);
+        a.get_async(&id("nowhere"))
+            .on_complete(move |_| told.send(getter.get(&id("nowhere")).is_ok()).unwrap());
+    }
+    assert!((0..100).all(|_| hear.recv_timeout(PATIENCE).unwrap()));
+}
+
+#[test]
+fn a_replica_that_is_on_its_way_does_not_bring_a_removed_block_back() {
+    let (cluster, mut slow) = (Cluster::new(), Mock::new());
+    cluster.0.register(slow.id()).unwrap();
+    let a = cluster.node_with(|config| config.heartbeat = PATIENCE);
+    let (_put, replica) = (a.put_async(&id("a"), "x", TWICE), slow.receive());
+    std::thread::scope(|scope| {
+        eventually(|| cluster.copies(&id("a")) == 1);
+        let removal = scope.spawn(|| a.remove(id("a")).unwrap());
+        // The removal is reported only after the replicas have been marked.
+        eventually(|| cluster.copies(&id("a")) == 0);
+        slow.ack(&replica, b"");
+        let withdrawal = slow.receive();
+        assert!(
+            withdrawal.body.ends_with(br#"{"op":"remove","blocks":{"block":"a"}}"#)
+                && !removal.is_finished()
+        );
+        slow.ack(&withdrawal, &blockwire::wire::control::encode(&1));
+    });
+}
+
+#[test]
+fn two_full_nodes_do_not_keep_each_others_replicas_out() {
+    let (cluster, client) = (Cluster::new(), node(|_| {}));
+    let nodes = [(); 2].map(|()| cluster.node_with(|config| config.store.memory = Some(4 << 20)));
+    let put = |n: u64| {
+        client.client().put_async(
+            nodes[n as usize % 2].id(),
+            &BlockId::task_result(n),
+            noise(0, MIB),
+            TWICE,
+        )
+    };
+    assert!(
+        (0..120)
+            .map(put)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .all(|put| put.wait().unwrap().copies == 2)
+    );
+}

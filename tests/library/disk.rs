@@ -250,3 +250,20 @@ fn ten_times_the_memory_is_held_without_losing_a_block() {
     assert!((0..150).map(block).all(|(id, bytes)| manager.get(&id).unwrap() == Some(bytes)));
     assert!(manager.stats().disk.bytes > 10 << 20 && manager.stats().memory_used <= 1 << 20);
 }
+
+#[test]
+fn a_streamed_put_fails_if_its_file_vanishes_halfway() {
+    struct Cleans<'a>(&'a Path);
+    impl Read for Cleans<'_> {
+        fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+            files_under(self.0).iter().try_for_each(fs::remove_file).map(|()| 0)
+        }
+    }
+    let (manager, root) = store(0, |_| {});
+    assert!(
+        manager
+            .put_stream(&id("a"), b"one".chain(Cleans(root.path())).chain(&b"two"[..]), DISK)
+            .is_err()
+    );
+    assert!(!manager.contains(&id("a")));
+}

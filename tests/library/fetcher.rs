@@ -60,9 +60,12 @@ fn a_block_that_fails_comes_from_its_replica() {
     (0..10).for_each(|n| {
         drop(a.put(&BlockId::shuffle(0, n, 0), "x", StorageLevel::DISK_ONLY_2).unwrap())
     });
+    let replicas_taken = reducer.list().len() as u64;
     let fetched = reducer
         .fetch((0..10).map(|n| (dead.id(), BlockId::shuffle(0, n, 0), 1)), FetchConfig::default());
     assert_eq!(fetched.filter(|(_, bytes)| bytes.as_ref().unwrap() == "x").count(), 10);
+    // Three tries at the dead node, and a batch for each of at most two holders.
+    assert!(reducer.connection_manager().stats().messages_sent <= 3 + 2 + replicas_taken);
 }
 
 #[test]
@@ -110,4 +113,14 @@ fn a_block_larger_than_the_bound_goes_alone_and_failed_bytes_are_released() {
     let results =
         reducer.fetch(["0", "1", "2"].map(|name| (mapper.id(), id(name), KIB as u64)), config);
     assert_eq!(results.map(|(_, bytes)| bytes.is_ok()).collect::<Vec<_>>(), [false, false, true]);
+}
+
+#[test]
+fn a_block_whose_node_is_dead_is_read_here_if_this_node_has_it() {
+    let (reducer, dead) = (node(|_| {}), ClosedPort::new());
+    reducer.put(&id("a"), "x", StorageLevel::DISK_ONLY).unwrap();
+    assert_eq!(
+        reducer.fetch([(dead.id(), id("a"), 1)], FetchConfig::default()).next().unwrap().1.unwrap(),
+        "x"
+    );
 }

@@ -367,3 +367,33 @@ fn many_threads_agree_with_a_simple_model() {
     blocks.into_iter().for_each(|(block, _)| assert_eq!(manager.remove(block).unwrap(), 1));
     assert_eq!((manager.stats().memory_used, files_under(root.path())), (0, Vec::new()));
 }
+
+#[test]
+fn a_value_that_cannot_be_encoded_does_not_block_eviction() {
+    let (manager, _root) = store(room_for(1), |_| {});
+    manager.put_value(&id("stuck"), Arc::new(Other), StorageLevel::MEMORY_AND_DISK).unwrap();
+    (0..3).for_each(|n| {
+        drop(manager.put(&BlockId::task_result(n), noise(n, BLOCK), MEMORY).unwrap())
+    });
+    assert!(manager.contains(&id("stuck")));
+}
+
+#[test]
+fn reading_bytes_as_a_value_does_not_change_the_bytes() {
+    struct Trimmed(String);
+    impl BlockValue for Trimmed {
+        fn encode(&self) -> io::Result<Bytes> {
+            Ok(self.0.clone().into())
+        }
+        fn decode(bytes: Bytes) -> io::Result<Self> {
+            Ok(Self(String::from_utf8_lossy(&bytes).trim().to_owned()))
+        }
+        fn size_estimate(&self) -> usize {
+            self.0.len()
+        }
+    }
+    let (manager, _root) = store(MIB, |_| {});
+    manager.put_stream(&id("a"), &b" a "[..], StorageLevel::MEMORY_AND_DISK).unwrap();
+    assert_eq!(manager.get_value::<Trimmed>(&id("a")).unwrap().unwrap().0, "a");
+    assert_eq!(manager.get(&id("a")).unwrap().unwrap(), " a ");
+}

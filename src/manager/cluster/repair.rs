@@ -29,12 +29,14 @@ impl Cluster {
         self.store.raise_replication(id, replication);
         self.reporter.changed(id);
         let (id, (resolver, promise)) = (id.clone(), self.promise());
-        self.on_lookup_thread(move |cluster| {
-            let holders =
-                cluster.other_holders(std::slice::from_ref(&id)).ok().and_then(|mut all| all.pop());
-            cluster
-                .replicate_stored(&id, holders.unwrap_or_default())
-                .then(|copies| resolver.settle(copies));
+        let cluster = Arc::clone(self);
+        self.locate(vec![id.clone()]).then(move |holders| {
+            // A value is encoded first, which is no work for the thread that settled this.
+            let holders = holders.unwrap_or_default().concat();
+            let sender = cluster.client.sender().clone();
+            sender.run_on_worker(move || {
+                cluster.replicate_stored(&id, holders).then(|copies| resolver.settle(copies))
+            });
         });
         promise
     }
@@ -43,8 +45,10 @@ impl Cluster {
     pub(super) fn repair(self: &Arc<Self>, ids: &[BlockId]) {
         let mut running = VecDeque::new();
         for batch in ids.chunks(1024) {
-            let Ok(holders) =
-                self.other_holders(batch).inspect_err(|cause| debug!("cannot repair: {cause}"))
+            let Ok(holders) = self
+                .locate(batch.to_vec())
+                .wait()
+                .inspect_err(|cause| debug!("cannot repair: {cause}"))
             else {
                 return;
             };

@@ -9,7 +9,7 @@ use log::{debug, warn};
 use parking_lot::Mutex;
 
 use super::Cluster;
-use crate::block::{BlockId, StorageLevel};
+use crate::block::{BlockId, BlockSelector, StorageLevel};
 use crate::manager::node::Origin;
 use crate::manager::{BlockClient, Error, PutReceipt};
 use crate::net::{Body, ConnectionManagerId, Promise, Resolver};
@@ -42,12 +42,14 @@ impl Peers {
 }
 
 /// One block on its way to its replicas.
-struct Replication {
+pub(super) struct Replication {
     cluster: Arc<Cluster>,
     id: BlockId,
     level: StorageLevel,
     data: Box<dyn Fn() -> Body + Send + Sync>,
     began: Instant,
+    /// Its place among the cluster's replications.
+    slot: usize,
     progress: Mutex<Progress>,
 }
 
@@ -59,6 +61,10 @@ struct Progress {
     outstanding: usize,
     has_refreshed: bool,
     resolver: Option<Resolver<u8, Error>>,
+    /// The peers that have taken a copy from it.
+    copied_to: Vec<ConnectionManagerId>,
+    /// Not empty once the block has been removed here. Dropping them tells the removal that it is done.
+    withdrawals: Vec<Arc<Resolver<(), Error>>>,
 }
 
 impl Cluster {
@@ -89,11 +95,17 @@ impl Cluster {
             outstanding: 0,
             has_refreshed: false,
             resolver: Some(resolver),
+            copied_to: Vec::new(),
+            withdrawals: Vec::new(),
         };
         let (cluster, id, data, began) =
             (Arc::clone(self), id.clone(), Box::new(data), Instant::now());
-        Arc::new(Replication { cluster, id, level, data, began, progress: Mutex::new(progress) })
-            .advance(origin);
+        let mut replications = self.replications.lock();
+        let (slot, progress) = (replications.vacant_key(), Mutex::new(progress));
+        let replication = Arc::new(Replication { cluster, id, level, data, began, slot, progress });
+        replications.insert(Arc::downgrade(&replication));
+        drop(replications);
+        replication.advance(origin);
 
         let mut peers = self.peers.lock();
         if peers
@@ -102,7 +114,25 @@ impl Cluster {
         {
             peers.asked_at = None;
             drop(peers);
-            self.on_lookup_thread(|cluster| cluster.refresh_peers(Instant::now()));
+            self.on_lookup_thread(move |cluster| cluster.refresh_peers(began));
+        }
+        promise
+    }
+
+    /// Takes back the replicas of `blocks` that are on their way, or a removed block would reappear.
+    /// The promise ends once they are gone, and its result means nothing.
+    pub fn withdraw_replicas(&self, blocks: &BlockSelector) -> Promise<(), Error> {
+        let (resolver, promise) = self.promise();
+        let (done, all) = (
+            Arc::new(resolver),
+            self.replications
+                .lock()
+                .iter()
+                .filter_map(|(_, weak)| weak.upgrade())
+                .collect::<Vec<_>>(),
+        );
+        for replication in all.iter().filter(|replication| blocks.matches(&replication.id)) {
+            replication.progress.lock().withdrawals.push(Arc::clone(&done));
         }
         promise
     }
@@ -118,6 +148,11 @@ impl Cluster {
         peers.failed_at.retain(|_, failed| failed.elapsed() < DISTRUST);
         peers.asked_at = Some(if nodes.is_ok() { asked_at } else { Instant::now() });
         match nodes {
+            // A master that has just restarted knows only some of the nodes.
+            Ok(nodes) if !nodes.contains(&self.id()) || self.reporter.has_just_rejoined() => {
+                peers.nodes.retain(|node| !nodes.contains(node));
+                peers.nodes.extend(nodes);
+            }
             Ok(nodes) => peers.nodes = nodes,
             Err(cause) => debug!("keeping the old list of peers: {cause}"),
         }
@@ -139,8 +174,9 @@ impl Replication {
         // Two silent peers in a row use the time up, so the put is answered before its sender gives up.
         let has_time = progress.failed.is_empty()
             || self.began.elapsed() < self.cluster.replication_timeout.saturating_mul(3) / 2;
+        let may_go_on = has_time && progress.withdrawals.is_empty();
         let mut targets = Vec::new();
-        while has_time
+        while may_go_on
             && lacks_copies(&progress)
             && let Some(peer) =
                 self.cluster.peers.lock().choose(&progress.holders, &progress.failed)
@@ -148,12 +184,16 @@ impl Replication {
             progress.holders.push(peer);
             targets.push(peer);
         }
-        let must_refresh = has_time
+        let must_refresh = may_go_on
             && lacks_copies(&progress)
             && !std::mem::replace(&mut progress.has_refreshed, true);
         progress.outstanding += targets.len() + usize::from(must_refresh);
-        let (is_over, copies) =
-            (progress.outstanding == 0, progress.holders.len().min(u8::MAX.into()) as u8);
+        let copies = if progress.withdrawals.is_empty() {
+            progress.holders.len().min(u8::MAX.into()) as u8
+        } else {
+            1
+        };
+        let is_over = progress.outstanding == 0;
         let finished = progress.resolver.take_if(|_| is_over);
         drop(progress);
 
@@ -200,12 +240,28 @@ impl Replication {
         };
         let mut progress = self.progress.lock();
         progress.outstanding -= 1;
-        if !is_copy {
+        if is_copy {
+            progress.copied_to.push(peer);
+        } else {
             progress.holders.retain(|&holder| holder != peer);
             progress.failed.push(peer);
         }
         drop(progress);
         self.advance(Origin::Peer);
+    }
+}
+
+impl Drop for Replication {
+    fn drop(&mut self) {
+        self.cluster.replications.lock().remove(self.slot);
+        let Progress { copied_to, withdrawals, .. } = self.progress.get_mut();
+        for &peer in copied_to.iter().filter(|_| !withdrawals.is_empty()) {
+            let waiting = withdrawals.clone();
+            self.cluster
+                .replica_client(Origin::Peer)
+                .remove(peer, &self.id)
+                .then(|_| drop(waiting));
+        }
     }
 }
 

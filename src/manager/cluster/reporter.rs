@@ -3,9 +3,10 @@
 //! One report is out at a time, and changes gather behind it, so the batches grow with the load.
 //! A report gives each block's status at the time of sending, so none can be out of order.
 
-use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use foldhash::HashSet;
 use log::{info, warn};
@@ -24,6 +25,8 @@ const BLOCKS_PER_REPORT: usize = 16_384;
 /// A master that took this long to fail is not waited for again until a heartbeat gets through.
 const SLOW_FAILURE: Duration = Duration::from_millis(500);
 
+const REJOINING_TAKES: Duration = Duration::from_secs(3);
+
 pub(super) struct Reporter {
     state: Mutex<State>,
     wake: Condvar,
@@ -34,6 +37,8 @@ struct State {
     changed: HashSet<BlockId>,
     waiters: Vec<Resolver<bool, Error>>,
     is_master_slow: bool,
+    /// When it last had to register, other than the first time.
+    rejoined_at: Option<Instant>,
     stage: Stage,
 }
 
@@ -51,6 +56,7 @@ impl Reporter {
             changed: HashSet::default(),
             waiters: Vec::new(),
             is_master_slow: false,
+            rejoined_at: None,
             stage: Stage::Running,
         };
         Self { state: Mutex::new(state), wake: Condvar::new() }
@@ -58,6 +64,11 @@ impl Reporter {
 
     pub fn id(&self) -> ConnectionManagerId {
         self.state.lock().id
+    }
+
+    /// Whether the other nodes may not have found the master again yet.
+    pub fn has_just_rejoined(&self) -> bool {
+        self.state.lock().rejoined_at.is_some_and(|rejoined| rejoined.elapsed() < REJOINING_TAKES)
     }
 
     pub fn reported(&self) -> Promise<bool, Error> {
@@ -123,7 +134,11 @@ impl Cluster {
                 && last_report.elapsed() < heartbeat;
             if !is_up_to_date {
                 let began = Instant::now();
-                let outcome = self.bring_master_up_to_date(&changed, &mut is_registered, repairs);
+                let attempt =
+                    || self.bring_master_up_to_date(&changed, is_away, &mut is_registered, repairs);
+                let panicked =
+                    |_| Err(MasterError::Other(Arc::new(io::Error::other("it panicked"))));
+                let outcome = catch_unwind(AssertUnwindSafe(attempt)).unwrap_or_else(panicked);
                 match (&outcome, mem::replace(&mut is_away, outcome.is_err())) {
                     (Err(cause), false) => warn!("carrying on without the master: {cause}"),
                     (Ok(()), true) => info!("the master is back"),
@@ -139,7 +154,7 @@ impl Cluster {
             waiters.into_iter().for_each(|waiter| waiter.settle(Ok(!is_away)));
         }
         if is_registered {
-            let _ = self.master.unregister(self.id());
+            let _ = catch_unwind(AssertUnwindSafe(|| self.master.unregister(self.id())));
         }
         reporter.state.lock().stage = Stage::Stopped;
         reporter.wake.notify_all();
@@ -169,13 +184,20 @@ impl Cluster {
     fn bring_master_up_to_date(
         self: &Arc<Self>,
         changed: &HashSet<BlockId>,
+        was_away: bool,
         is_registered: &mut bool,
         repairs: &Workers,
     ) -> Result<(), MasterError> {
-        if *is_registered && self.report(changed.iter(), repairs)? {
+        // A heartbeat goes first, so that each put does not encode the whole backlog in vain.
+        if *is_registered
+            && (!was_away || self.report([].iter(), repairs)?)
+            && self.report(changed.iter(), repairs)?
+        {
             return Ok(());
         }
-        *is_registered = false;
+        if mem::take(is_registered) {
+            self.reporter.state.lock().rejoined_at = Some(Instant::now());
+        }
         let id = self.master.register(self.id())?;
         self.reporter.state.lock().id = id;
         *is_registered = self.report(self.store.list().iter().map(|(id, _)| id), repairs)?;

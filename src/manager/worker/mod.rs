@@ -1,5 +1,7 @@
 //! Serving block messages.
 
+mod allowance;
+mod answer;
 mod reply;
 mod spool;
 
@@ -7,19 +9,17 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use self::reply::{PinnedBytes, Reply};
+use self::allowance::{Allowance, Share};
+use self::answer::{Answer, StartedPut};
+use self::reply::Reply;
 use self::spool::PutSpool;
+use super::NodeStatus;
 use super::node::{Node, Origin};
 use super::protocol::{NodeCall, record_body, unpinned};
-use super::{Error, NodeStatus, PutReport};
 use crate::block::{BlockId, StorageLevel};
-use crate::net::{
-    Body, Handler, Limits, MessageSender, Promise, Refusal, Request, Responder, Spool,
-};
-use crate::store::{Content, Found, Prior, StoreError};
-use crate::wire::{
-    Dialect, PutResult, Record, RecordHead, RecordKind, control, decode_records, encode_records,
-};
+use crate::net::{Body, Handler, Limits, MessageSender, Refusal, Request, Responder, Spool};
+use crate::store::{Content, Found, StoreError};
+use crate::wire::{Dialect, Record, RecordHead, RecordKind, control, decode_records};
 
 /// A larger put could evict so many blocks that the loop would notice.
 const LARGEST_PUT_ON_LOOP: usize = 8 << 20;
@@ -31,14 +31,12 @@ const LARGEST_CONTROL_MESSAGE: usize = 64 << 10;
 pub(super) struct BlockManagerWorker {
     node: Arc<Node>,
     sender: MessageSender,
-    pinned: PinnedBytes,
-}
-
-/// A put that is stored here, and may still be on its way to replicas and the master.
-struct StartedPut {
-    id: BlockId,
-    level: StorageLevel,
-    report: Promise<PutReport, Error>,
+    /// Blocks read into memory for replies that have not gone out. Past it, blocks are streamed and
+    /// not cached, so that a run of gets cannot pile them up.
+    pinned: Allowance,
+    /// Puts that wait for replicas. They must leave room for the replicas that peers send us, or
+    /// two nodes would wait for each other.
+    replicating: Allowance,
 }
 
 impl Handler for BlockManagerWorker {
@@ -79,8 +77,13 @@ impl Handler for BlockManagerWorker {
             Ok(records) if records.first().is_some_and(|first| first.kind == control::KIND) => {
                 self.control(request.body, responder)
             }
-            Ok(records) => match self.run(records, size, request.dialect) {
-                Ok((gots, puts)) => answer_once_complete(gots, puts, responder),
+            Ok(records) => match self
+                .admit(&records, size)
+                .and_then(|share| Ok((self.run(records, size, request.dialect)?, share)))
+            {
+                Ok(((gots, puts), share)) => {
+                    Answer::new(gots, puts, responder, share).send_once_complete()
+                }
                 Err(refusal) => responder.answer(Err(refusal)),
             },
             Err(refusal) => responder.answer(Err(refusal)),
@@ -111,7 +114,13 @@ impl Handler for BlockManagerWorker {
 
 impl BlockManagerWorker {
     pub fn new(node: Arc<Node>, sender: MessageSender) -> Self {
-        Self { node, pinned: PinnedBytes::new(sender.config().limits.transit() as u64 / 4), sender }
+        let transit = sender.config().limits.transit();
+        Self {
+            node,
+            sender,
+            pinned: Allowance::new(transit / 4),
+            replicating: Allowance::new(transit / 2),
+        }
     }
 
     fn limits(&self) -> &Limits {
@@ -148,6 +157,18 @@ impl BlockManagerWorker {
             record => self.check_name(&record.id).map(|()| record),
         };
         decode_records(body).enumerate().map(check).collect()
+    }
+
+    fn admit(&self, records: &[Record], size: usize) -> Result<Option<Share>, Refusal> {
+        let replicates = records
+            .iter()
+            .any(|record| matches!(record.kind, RecordKind::Put(level) if level.replication > 1));
+        let share = || {
+            self.replicating
+                .take(size as u64 + 256)
+                .ok_or_else(|| Refusal::busy("too many puts are waiting for their replicas"))
+        };
+        replicates.then(share).transpose()
     }
 
     /// Returns the reply to the Gets, if there were any, and the Puts.
@@ -205,44 +226,4 @@ impl BlockManagerWorker {
             }
         }
     }
-}
-
-/// No worker waits for the replicas or the master: whoever completes the last put answers.
-fn answer_once_complete(gots: Option<Body>, puts: Vec<StartedPut>, responder: Responder) {
-    fn carry_on(
-        gots: Option<Body>,
-        mut puts: std::vec::IntoIter<StartedPut>,
-        mut results: Vec<Record>,
-        responder: Responder,
-    ) {
-        while let Some(put) = puts.next() {
-            if !put.report.is_settled() {
-                let StartedPut { id, level, report } = put;
-                return report.then(move |report| match result_record(id, level, report) {
-                    Ok(result) => {
-                        carry_on(gots, puts, results.into_iter().chain(result).collect(), responder)
-                    }
-                    Err(cause) => responder.answer(Err(cause.into())),
-                });
-            }
-            match result_record(put.id, put.level, put.report.wait()) {
-                Ok(result) => results.extend(result),
-                Err(cause) => return responder.answer(Err(cause.into())),
-            }
-        }
-        // Spark reads the ack of a Get, and would not know a result record.
-        responder.reply(gots.unwrap_or_else(|| encode_records(&results).into()));
-    }
-    carry_on(gots, puts.into_iter(), Vec::new(), responder);
-}
-
-fn result_record(
-    id: BlockId,
-    level: StorageLevel,
-    report: Result<PutReport, Error>,
-) -> Result<Option<Record>, Error> {
-    let PutReport { prior, copies, .. } = report?;
-    let other_bytes_held = prior == Prior::OtherBytes;
-    Ok((other_bytes_held || copies < level.replication())
-        .then(|| PutResult { id, other_bytes_held, copies }.to_record()))
 }

@@ -3,11 +3,11 @@
 use std::fmt::Write;
 use std::io::{self, Read};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use foldhash::HashMap;
 
+use super::allowance::{Allowance, Share};
 use crate::block::BlockId;
 use crate::manager::protocol::record_body;
 use crate::net::{Body, Limits, NetError, Refusal};
@@ -40,17 +40,20 @@ impl Reply {
         &mut self,
         id: &BlockId,
         store: &Arc<BlockStore>,
-        pinned: &PinnedBytes,
+        pinned: &Allowance,
     ) -> Result<(), Refusal> {
         let mut pin = None;
         let mut may_cache = |size| {
-            pin = pinned.pin(size).filter(|_| !self.has_failed());
+            pin = pinned.take(size).filter(|_| !self.has_failed());
             pin.is_some()
         };
         match (store.find(id, &mut may_cache), pin) {
             (Ok(Some(Found::Memory(Content::Bytes(bytes)))), Some(pin)) => self.add(
                 id,
-                Some(Found::Memory(Content::Bytes(Bytes::from_owner(Pinned { bytes, _pin: pin })))),
+                Some(Found::Memory(Content::Bytes(Bytes::from_owner(Pinned {
+                    bytes,
+                    _share: pin,
+                })))),
             ),
             (Ok(found), _) => self.add(id, found),
             (Err(StoreError::Lost { cause, .. }), _) => {
@@ -130,44 +133,10 @@ impl Read for LossAsAbsence {
     }
 }
 
-/// Blocks that were read into memory for replies which have not gone out yet.
-///
-/// Such a reply keeps its block alive after the next read has evicted it. Past a limit, blocks are
-/// streamed from disk and not cached, so that a run of gets cannot pile them up.
-pub(super) struct PinnedBytes {
-    total: Arc<AtomicU64>,
-    limit: u64,
-}
-
-struct Pin {
-    total: Arc<AtomicU64>,
-    size: u64,
-}
-
+/// A block that was read into memory for a reply, which keeps it alive after it has been evicted.
 struct Pinned {
     bytes: Bytes,
-    _pin: Pin,
-}
-
-impl PinnedBytes {
-    pub fn new(limit: u64) -> Self {
-        Self { total: Arc::default(), limit }
-    }
-
-    fn pin(&self, size: u64) -> Option<Pin> {
-        let within_limit =
-            |total| (total == 0 || total + size <= self.limit).then_some(total + size);
-        self.total
-            .try_update(Relaxed, Relaxed, within_limit)
-            .ok()
-            .map(|_| Pin { total: Arc::clone(&self.total), size })
-    }
-}
-
-impl Drop for Pin {
-    fn drop(&mut self) {
-        self.total.fetch_sub(self.size, Relaxed);
-    }
+    _share: Share,
 }
 
 impl AsRef<[u8]> for Pinned {

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use super::{StartedPut, answer_once_complete};
+use super::answer::{Answer, StartedPut};
 use crate::block::{BlockId, StorageLevel};
 use crate::manager::node::Node;
 use crate::net::{Responder, Spool};
@@ -52,7 +52,8 @@ impl Spool for PutSpool {
         let Self { node, id, level, writer, .. } = *self;
         match node.finish_streamed(&id, level, writer) {
             Ok(report) => {
-                answer_once_complete(None, vec![StartedPut { id, level, report }], responder)
+                Answer::new(None, vec![StartedPut { id, level, report }], responder, None)
+                    .send_once_complete()
             }
             Err(cause) => responder.answer(Err(cause.into())),
         }

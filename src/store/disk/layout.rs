@@ -50,13 +50,13 @@ impl DiskBlockManager {
         self.directory_of(id.name()).join(file_name(id.name(), generation))
     }
 
-    /// Opens a file for writing. Directories are made on demand, and again if a cleaner took them.
-    pub fn create_file(&self, path: &Path) -> Result<File, StoreError> {
+    /// Directories are made on demand, and again if a cleaner took them.
+    pub fn open_for_writing(&self, path: &Path, may_create: bool) -> Result<File, StoreError> {
         let is_closed = self.is_closed.read();
         if *is_closed {
             return Err(StoreError::Closed);
         }
-        let open = || File::options().write(true).create(true).truncate(false).open(path);
+        let open = || File::options().write(true).create(may_create).truncate(false).open(path);
         let make_directories = || {
             self.dirs
                 .iter()
@@ -65,7 +65,7 @@ impl DiskBlockManager {
             path.parent().map_or(Ok(()), fs::create_dir_all)
         };
         match open() {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+            Err(cause) if may_create && cause.kind() == io::ErrorKind::NotFound => {
                 make_directories().and_then(|()| open())
             }
             opened => opened,

@@ -49,7 +49,9 @@ impl FileWriter {
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), StoreError> {
-        let file = self.file.take().map_or_else(|| self.disk.layout.create_file(&self.path), Ok)?;
+        // A file that has vanished since the last write must not be made again, with a hole in it.
+        let open = || self.disk.layout.open_for_writing(&self.path, !self.is_dirty);
+        let file = self.file.take().map_or_else(open, Ok)?;
         self.is_dirty = true;
         self.disk.reserve(bytes.len() as u64)?;
         let end = self.checksums.len + bytes.len() as u64;
@@ -61,6 +63,15 @@ impl FileWriter {
         self.disk.release(end - self.checksums.len);
         self.file = Some(file).filter(|_| self.stays_open);
         written.map_err(|cause| StoreError::from_io(&self.path, cause))
+    }
+
+    /// Does all that can run out of space or descriptors, which is making the file of an empty block.
+    pub fn prepare_commit(&mut self) -> Result<(), StoreError> {
+        if self.shared.is_none() && !self.is_dirty {
+            self.write(&[])?;
+        }
+        self.file = None;
+        Ok(())
     }
 
     /// For reading the bytes back before they are committed.
@@ -79,10 +90,7 @@ impl FileWriter {
                 Place::Shared(shared)
             }
             None => {
-                if !self.is_dirty {
-                    self.write(&[])?;
-                }
-                self.file = None;
+                self.prepare_commit()?;
                 self.disk
                     .move_into_place(&self.path, id, generation)
                     .map_err(|e| StoreError::from_io(&self.path, e))?;

@@ -1,0 +1,131 @@
+//! Which request goes out next.
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+
+use super::FetchConfig;
+use crate::block::BlockId;
+use crate::manager::Error;
+use crate::net::ConnectionManagerId;
+
+/// What a block counts at least, so that empty ones are bounded too.
+const LEAST_CHARGE: u64 = 128;
+
+pub(super) struct Wanted {
+    pub id: BlockId,
+    /// What it counts against the bytes in flight.
+    pub charge: u64,
+    /// Present once its first node has failed.
+    pub search: Option<Box<Search>>,
+}
+
+pub(super) struct Search {
+    pub untried: Vec<ConnectionManagerId>,
+    pub failures: Vec<Error>,
+}
+
+impl Wanted {
+    pub fn new(id: BlockId, size: u64) -> Self {
+        Self { id, charge: size.clamp(LEAST_CHARGE, u32::MAX.into()), search: None }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Request {
+    pub blocks: Vec<Wanted>,
+    pub charge: u64,
+}
+
+pub(super) struct Schedule {
+    config: FetchConfig,
+    peers: HashMap<ConnectionManagerId, Peer>,
+    /// The peers that may be sent a request, in the order of their turns.
+    turns: VecDeque<ConnectionManagerId>,
+    /// The charges of blocks that are asked for, or have arrived and have not been taken.
+    pub charged: u64,
+}
+
+#[derive(Default)]
+struct Peer {
+    requests: VecDeque<Request>,
+    requests_out: usize,
+    has_turn: bool,
+}
+
+impl Schedule {
+    pub fn new(config: FetchConfig) -> Self {
+        Self { config, peers: HashMap::default(), turns: VecDeque::new(), charged: 0 }
+    }
+
+    pub fn add(&mut self, peer: ConnectionManagerId, block: Wanted) {
+        // A request is at most a fifth of the budget, so that five nodes can be read at once.
+        let (most_bytes, most_blocks) = (
+            self.config.bytes_in_flight / 5,
+            self.config.blocks_per_peer / self.requests_at_once(),
+        );
+        let has_room = |request: &&mut Request| {
+            request.charge + block.charge <= most_bytes && request.blocks.len() < most_blocks
+        };
+        let requests = &mut self.peers.entry(peer).or_default().requests;
+        match requests.back_mut().filter(has_room) {
+            Some(request) => {
+                request.charge += block.charge;
+                request.blocks.push(block);
+            }
+            None => {
+                requests.push_back(Request { charge: block.charge, blocks: vec![block] });
+                self.offer_turn(peer);
+            }
+        }
+    }
+
+    /// So that every reducer starts at another node.
+    pub fn shuffle_turns(&mut self) {
+        fastrand::shuffle(self.turns.make_contiguous());
+    }
+
+    /// No request overtakes the one whose turn it is, so a large one is not starved.
+    pub fn next_request(&mut self) -> Option<(ConnectionManagerId, Request)> {
+        let id = *self.turns.front()?;
+        let (peer, charged) = (self.peers.get_mut(&id)?, self.charged);
+        let request = peer.requests.pop_front_if(|request| {
+            charged == 0 || charged + request.charge <= self.config.bytes_in_flight
+        })?;
+        self.charged += request.charge;
+        peer.requests_out += 1;
+        peer.has_turn = false;
+        self.turns.pop_front();
+        self.offer_turn(id);
+        Some((id, request))
+    }
+
+    pub fn end_request(&mut self, peer: ConnectionManagerId) {
+        self.peers.entry(peer).and_modify(|peer| peer.requests_out -= 1);
+        self.offer_turn(peer);
+    }
+
+    /// Takes out all that was still to be asked of a node that cannot be reached.
+    pub fn give_up_on(&mut self, id: ConnectionManagerId) -> Vec<Wanted> {
+        self.turns.retain(|&turn| turn != id);
+        let peer = self.peers.entry(id).or_default();
+        peer.has_turn = false;
+        peer.requests.drain(..).flat_map(|request| request.blocks).collect()
+    }
+
+    fn offer_turn(&mut self, id: ConnectionManagerId) {
+        let most = self.requests_at_once();
+        if let Some(peer) = self
+            .peers
+            .get_mut(&id)
+            .filter(|peer| !peer.has_turn && !peer.requests.is_empty() && peer.requests_out < most)
+        {
+            peer.has_turn = true;
+            self.turns.push_back(id);
+        }
+    }
+
+    fn requests_at_once(&self) -> usize {
+        self.config.requests_per_peer.min(self.config.blocks_per_peer).max(1)
+    }
+}
