@@ -28,9 +28,11 @@
 //! executor can await.
 
 mod block;
+mod buffer;
 mod manager;
 pub mod master;
 pub mod net;
+mod pages;
 mod store;
 mod text;
 pub mod wire;

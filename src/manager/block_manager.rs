@@ -259,7 +259,7 @@ impl<Mode> BlockManager<Mode> {
                 Found::File(reader) => Box::new(reader),
             })
         };
-        Ok(self.node.store.find(id, &mut |_| false)?.map(open).transpose()?)
+        Ok(self.node.store.find(id, &mut |_| None)?.map(open).transpose()?)
     }
 
     /// Whether this node holds the block. Unlike a get, it does not count as a use.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::buffer::BufferPool;
+use crate::buffer::BufferPool;
 use crate::wire::Parts;
 
 /// How much of a streamed body is read at a time.
@@ -92,12 +92,13 @@ impl Feed {
                 Part::Bytes(bytes) => bytes,
                 Part::Reader { mut reader, left } => {
                     let count = left.min(PIECE_SIZE as u64);
-                    let mut buffer = pool.take(count as usize, true)?;
-                    buffer.fill_exactly(&mut reader)?;
+                    let bytes = pool
+                        .take(count as usize, true)
+                        .fill_with(PIECE_SIZE, |room| reader.read_exact(room))?;
                     if left > count {
                         self.0.push_front(Part::Reader { reader, left: left - count });
                     }
-                    buffer.freeze()
+                    bytes
                 }
             };
             size += bytes.len();

@@ -18,7 +18,10 @@ use super::{
     Body, ConnectionManagerId, Handler, MessageSender, NetConfig, NetError, NetStats, Refusal,
     Resolver, Spool,
 };
+use crate::buffer::BufferPool;
 use crate::wire::{Dialect, Parts};
+
+const LARGEST_POOL: usize = 256 << 20;
 
 /// Takes the outcome of a request, on the loop. It is dropped uncalled only at shutdown.
 /// It is lent a sender, because keeping one would have two threads fight over its reference count.
@@ -59,6 +62,7 @@ pub(super) enum Command {
 pub(super) struct Shared {
     pub config: NetConfig,
     pub gate: Gate,
+    pub pool: Arc<BufferPool>,
     pub stats: Mutex<NetStats>,
     /// Unbounded, since the gate and the serving limits bound everything that is sent.
     commands: Sender<Command>,
@@ -73,7 +77,11 @@ impl Shared {
     ) -> (Arc<Self>, Receiver<Command>) {
         let (commands, receiver) = unbounded();
         let (gate, stats, asleep) = (Gate::open(), Mutex::default(), AtomicBool::new(false));
-        (Arc::new(Self { config, gate, stats, commands, wake: Box::new(wake), asleep }), receiver)
+        let pool = BufferPool::new((config.limits.transit() / 4).min(LARGEST_POOL));
+        (
+            Arc::new(Self { config, gate, pool, stats, commands, wake: Box::new(wake), asleep }),
+            receiver,
+        )
     }
 
     /// Queues first and wakes second. After shutdown the command is dropped, which settles its promise.

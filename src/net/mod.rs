@@ -10,7 +10,7 @@
 //! The loop alone touches sockets, and it never blocks on anything but `poll`.
 
 mod body;
-mod buffer;
+
 mod command;
 mod config;
 mod endpoint;

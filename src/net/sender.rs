@@ -13,6 +13,8 @@ use super::{
     Body, ConnectionManagerId, MessageStatus, NetConfig, NetError, NetStats, Promise, Resolver,
 };
 
+use crate::buffer::BufferPool;
+
 /// Sends through a [`ConnectionManager`](super::ConnectionManager). It is cheap to clone and does
 /// not keep the manager running, so a handler may hold one.
 #[derive(Clone)]
@@ -88,6 +90,10 @@ impl MessageSender {
 
     pub(crate) fn ack_timeout(&self) -> Duration {
         self.ack_timeout
+    }
+
+    pub(crate) fn pool(&self) -> &Arc<BufferPool> {
+        &self.shared.pool
     }
 
     pub(crate) fn config(&self) -> &NetConfig {

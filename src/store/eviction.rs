@@ -5,6 +5,7 @@ use parking_lot::MutexGuard;
 use super::memory::Slot;
 use super::{BlockStore, Content, Index, StoreError};
 use crate::block::{BlockId, BlockStatus};
+use crate::pages;
 
 /// What making room pushed out.
 #[derive(Default)]
@@ -51,6 +52,9 @@ impl BlockStore {
                 }
                 return Err(error);
             }
+        }
+        if index.memory.take_churn() {
+            MutexGuard::unlocked(index, pages::release_free_heap);
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ use super::eviction::Evicted;
 use super::memory::{Room, cost};
 use super::{BlockReader, BlockStore, BlockValue, Content, Entry, Index, StoreError};
 use crate::block::{BlockId, StorageLevel};
+use crate::buffer::Buffer;
 
 /// A block, where it was found. Nothing has been read from a file yet.
 pub(crate) enum Found {
@@ -97,31 +98,35 @@ impl BlockStore {
         self.get_content(id, check_type, decode)?.map(|content| content.into_value(id)).transpose()
     }
 
-    /// Finds a block to stream. One on disk is cached again first, if its level and `may_cache`
-    /// allow. That is asked with its size.
+    /// Finds a block to stream. One on disk is cached again first, if its level allows and
+    /// `cache_buffer` gives a buffer for its size.
     pub fn find(
         self: &Arc<Self>,
         id: &BlockId,
-        may_cache: &mut dyn FnMut(u64) -> bool,
+        cache_buffer: &mut dyn FnMut(u64) -> Option<Buffer>,
     ) -> Result<Option<Found>, StoreError> {
         let (mut reader, generation) = match self.look_up(id, |_| Ok(()))? {
             Some((Found::File(reader), generation)) => (reader, generation),
             other => return Ok(other.map(|(found, _)| found)),
         };
-        let wants_cache = reader.level().uses_memory() && may_cache(reader.len());
-        let outcome =
-            match wants_cache.then(|| self.begin_caching(id, generation, reader.len())).flatten() {
-                Some(mut caching) => reader.read_all().map(|bytes| {
+        let buffer = reader.level().uses_memory().then(|| cache_buffer(reader.len())).flatten();
+        let outcome = match buffer
+            .and_then(|buffer| Some((buffer, self.begin_caching(id, generation, reader.len())?)))
+        {
+            Some((buffer, mut caching)) => {
+                let bytes = buffer.fill_with(SPAN, |span| reader.read_span(span));
+                bytes.map(|bytes| {
                     Found::Memory(caching.content.insert(Content::Bytes(bytes)).clone())
-                }),
-                None if reader.level().uses_off_heap() => match reader.open() {
-                    Ok(()) => return Ok(Some(Found::File(reader))),
-                    Err(error) => Err(error),
-                },
-                None => return Ok(Some(Found::File(reader))),
-            };
+                })
+            }
+            None if reader.level().uses_off_heap() => match reader.open() {
+                Ok(()) => return Ok(Some(Found::File(reader))),
+                Err(error) => Err(error),
+            },
+            None => return Ok(Some(Found::File(reader))),
+        };
         match outcome {
-            Err(StoreError::Lost { .. }) if reader.is_gone() => self.find(id, may_cache),
+            Err(StoreError::Lost { .. }) if reader.is_gone() => self.find(id, cache_buffer),
             other => other.map(Some),
         }
     }

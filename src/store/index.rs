@@ -128,7 +128,7 @@ impl Index {
         let entry = self.entries.get_mut(id)?;
         let content = self.memory.remove(entry.slot.take()?);
         if !entry.is_ready() {
-            self.entries.remove(id);
+            self.forget(id);
         }
         Some(content)
     }
@@ -141,20 +141,28 @@ impl Index {
         }
         file_tier(&mut self.counters, entry.level).subtract(file.len());
         if !entry.is_ready() {
-            self.entries.remove(id);
+            self.forget(id);
         }
         true
     }
 
     /// Returns what must be dropped or deleted outside the lock.
     pub fn remove(&mut self, id: &BlockId) -> Option<(Entry, Option<Content>)> {
-        let entry = self.entries.remove(id)?;
+        let entry = self.forget(id)?;
         entry
             .file
             .iter()
             .for_each(|file| file_tier(&mut self.counters, entry.level).subtract(file.len()));
         let content = entry.slot.map(|slot| self.memory.remove(slot));
         Some((entry, content))
+    }
+
+    /// The table shrinks too, or the budget of a million small blocks would stay spent after they have gone.
+    fn forget(&mut self, id: &BlockId) -> Option<Entry> {
+        if self.entries.capacity() > 4096 && self.entries.len() < self.entries.capacity() / 8 {
+            self.entries.shrink_to_fit();
+        }
+        self.entries.remove(id)
     }
 }
 

@@ -15,6 +15,8 @@ use crate::block::BlockId;
 /// What a block costs beyond its bytes: its node here, its index entry with the table's slack,
 /// and the allocator's headers.
 const BLOCK_OVERHEAD: u64 = 400;
+/// Larger buffers hand their pages back themselves.
+const SMALL_BLOCK: u64 = 20 << 10;
 const NONE: u32 = u32::MAX;
 
 /// An RDD's id, or `None` for all other blocks.
@@ -44,6 +46,8 @@ pub(super) struct MemoryStore {
     /// The cost of the blocks that room has been made for.
     reserved: u64,
     contents: TierStats,
+    /// The cost of the small blocks that have gone since [`Self::take_churn`] last said yes.
+    churn: u64,
 }
 
 struct Node {
@@ -87,6 +91,7 @@ impl MemoryStore {
             listed: 0,
             reserved: 0,
             contents: TierStats::default(),
+            churn: 0,
         }
     }
 
@@ -193,9 +198,17 @@ impl MemoryStore {
         if self.node(index).list != NONE {
             self.delist(index);
         }
-        let content = self.nodes.remove(index as usize).content;
-        self.contents.subtract(content.size());
-        content
+        let node = self.nodes.remove(index as usize);
+        self.contents.subtract(node.content.size());
+        self.churn += Some(node.cost()).filter(|&cost| cost < SMALL_BLOCK).unwrap_or(0);
+        node.content
+    }
+
+    /// Whether so many small blocks have gone that the allocator may be sitting on their pages.
+    pub fn take_churn(&mut self) -> bool {
+        let is_much = self.churn > (self.budget / 8).max(8 << 20);
+        self.churn *= u64::from(!is_much);
+        is_much
     }
 
     fn queue(&mut self, time: u64, list: u32) {

@@ -127,7 +127,7 @@ impl BlockReader {
         (self.len() - self.position).min(SPAN as u64) as usize
     }
 
-    fn read_span(&mut self, span: &mut [u8]) -> Result<(), StoreError> {
+    pub(super) fn read_span(&mut self, span: &mut [u8]) -> Result<(), StoreError> {
         let opened = self.file.take().map_or_else(|| self.tier.open(&self.id, &self.stored), Ok);
         let read = opened
             .and_then(|file| self.stored.read_span(self.file.insert(file), self.position, span));

@@ -88,7 +88,7 @@ fn a_hundred_thousand_tiny_blocks_go_in_bounded_batches() {
 #[test]
 fn bytes_are_released_when_the_consumer_takes_them_and_dropping_cancels_the_rest() {
     let (reducer, mut peer, mut config) = (node(|_| {}), Mock::new(), FetchConfig::default());
-    config.bytes_in_flight = 30 * KIB as u64;
+    config.bytes_in_flight = 32 * KIB as u64;
     let mut fetcher = reducer
         .fetch((0..100).map(|n| (peer.id(), BlockId::shuffle(0, n, 0), 10 * KIB as u64)), config);
     // The mock's own request follows its acks, so its answer shows that they have been handled.

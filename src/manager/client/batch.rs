@@ -9,7 +9,7 @@ use crate::block::BlockId;
 use crate::manager::Error;
 use crate::manager::protocol::unpinned;
 use crate::net::{Body, ConnectionManagerId, NetError, Resolver};
-use crate::wire::{Absence, RecordHead, RecordKind, decode_records};
+use crate::wire::{Absence, Record, RecordHead, RecordKind, decode_records};
 
 /// Few enough that reading one reply does not hold the loop up.
 const BLOCKS_PER_REQUEST: usize = 2048;
@@ -33,11 +33,16 @@ impl BatchGet {
 
     fn read_reply(&mut self, peer: ConnectionManagerId, group: &[usize], reply: Bytes) {
         let size = reply.len();
-        let mut got = HashMap::with_capacity_and_hasher(group.len(), Default::default());
+        let own = |data: Bytes| if data.len() < COPIED_BELOW { unpinned(data, size) } else { data };
+        // Gots nearly always come in the order of their Gets, and then need no map.
+        let (mut unmatched, mut others) = (group.iter().copied().peekable(), HashMap::default());
         for record in decode_records(reply) {
             match record {
-                Ok(record) if record.kind == RecordKind::Got => {
-                    got.entry(record.id).or_insert(record.data);
+                Ok(Record { kind: RecordKind::Got, id, data }) => {
+                    match unmatched.next_if(|&at| self.ids[at] == id) {
+                        Some(at) => self.results[at] = Ok(Some(own(data))),
+                        None => drop(others.insert(id, data)),
+                    }
                 }
                 Ok(_) => {}
                 Err(cause) => {
@@ -47,10 +52,7 @@ impl BatchGet {
                 }
             }
         }
-        let own = |data: &Bytes| {
-            if data.len() < COPIED_BELOW { unpinned(data.clone(), size) } else { data.clone() }
-        };
-        group.iter().for_each(|&at| self.results[at] = Ok(got.get(&self.ids[at]).map(own)));
+        unmatched.for_each(|at| self.results[at] = Ok(others.get(&self.ids[at]).cloned().map(own)));
     }
 
     /// Settles the blocks that an error ack names, and returns the others.

@@ -11,7 +11,7 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use self::schedule::{Request, Schedule, Search, Wanted};
+use self::schedule::{Request, Schedule, Search, Wanted, charge_for};
 use super::client::BatchResults;
 use super::node::Node;
 use super::{BlockClient, Error};
@@ -150,7 +150,7 @@ impl State {
 
     /// Sizes are the caller's estimates, so a block that turns out larger is charged for that.
     fn deliver(&mut self, block: Wanted, bytes: Bytes) {
-        let charge = block.charge.max(bytes.len() as u64);
+        let charge = block.charge.max(charge_for(bytes.len() as u64));
         self.schedule.charged += charge;
         self.arrived.push_back(((block.id, Ok(bytes)), charge));
     }

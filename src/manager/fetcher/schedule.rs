@@ -9,8 +9,12 @@ use crate::block::BlockId;
 use crate::manager::Error;
 use crate::net::ConnectionManagerId;
 
-/// What a block counts at least, so that empty ones are bounded too.
-const LEAST_CHARGE: u64 = 128;
+/// What a block takes beyond its bytes while it waits for the consumer.
+const OVERHEAD: u64 = 320;
+
+pub(super) fn charge_for(size: u64) -> u64 {
+    size.min(u32::MAX.into()) + OVERHEAD
+}
 
 pub(super) struct Wanted {
     pub id: BlockId,
@@ -27,7 +31,7 @@ pub(super) struct Search {
 
 impl Wanted {
     pub fn new(id: BlockId, size: u64) -> Self {
-        Self { id, charge: size.clamp(LEAST_CHARGE, u32::MAX.into()), search: None }
+        Self { id, charge: charge_for(size), search: None }
     }
 }
 

@@ -187,7 +187,7 @@ impl BlockManagerWorker {
         for Record { kind, id, data } in records {
             match (kind, &mut reply) {
                 (RecordKind::Get, Some(reply)) => {
-                    reply.find_and_add(&id, &self.node.store, &self.pinned)?
+                    reply.find_and_add(&id, &self.node.store, &self.pinned, self.sender.pool())?
                 }
                 (RecordKind::Put(level), reply)
                     if !reply.as_ref().is_some_and(Reply::has_failed) =>

@@ -9,6 +9,7 @@ use foldhash::HashMap;
 
 use super::allowance::{Allowance, Share};
 use crate::block::BlockId;
+use crate::buffer::BufferPool;
 use crate::manager::protocol::record_body;
 use crate::net::{Body, Limits, NetError, Refusal};
 use crate::store::{BlockReader, BlockStore, Content, Found, StoreError};
@@ -17,9 +18,13 @@ use crate::wire::{Absence, Dialect, RecordHead, RecordKind};
 /// A client asks again for the blocks that an error does not name.
 const LONGEST_ERROR: usize = 256 << 10;
 
+const MOST_GATHERED: u64 = 2 << 20;
+
 pub(super) struct Reply {
     dialect: Dialect,
     gots: Body,
+    /// Records that follow `gots`, with their data copied.
+    gathered: Vec<u8>,
     /// A line for each block that fails the request.
     absences: String,
     /// So that a value named many times is encoded once.
@@ -28,7 +33,13 @@ pub(super) struct Reply {
 
 impl Reply {
     pub fn new(dialect: Dialect) -> Self {
-        Self { dialect, gots: Body::default(), absences: String::new(), encoded: None }
+        Self {
+            dialect,
+            gots: Body::default(),
+            gathered: Vec::new(),
+            absences: String::new(),
+            encoded: None,
+        }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -41,13 +52,14 @@ impl Reply {
         id: &BlockId,
         store: &Arc<BlockStore>,
         pinned: &Allowance,
+        pool: &Arc<BufferPool>,
     ) -> Result<(), Refusal> {
         let mut pin = None;
-        let mut may_cache = |size| {
+        let mut cache_buffer = |size| {
             pin = pinned.take(size).filter(|_| !self.has_failed());
-            pin.is_some()
+            pin.as_ref().map(|_| pool.take(size as usize, true))
         };
-        match (store.find(id, &mut may_cache), pin) {
+        match (store.find(id, &mut cache_buffer), pin) {
             (Ok(Some(Found::Memory(Content::Bytes(bytes)))), Some(pin)) => self.add(
                 id,
                 Some(Found::Memory(Content::Bytes(Bytes::from_owner(Pinned {
@@ -71,6 +83,12 @@ impl Reply {
                 return Ok(());
             }
             Some(_) if self.has_failed() => return Ok(()),
+            Some(Found::Memory(Content::Bytes(bytes))) if self.may_gather(&bytes) => {
+                RecordHead { kind: RecordKind::Got, id: id.clone(), data_len: bytes.len() }
+                    .encode(&mut self.gathered);
+                self.gathered.extend_from_slice(&bytes);
+                return Ok(());
+            }
             Some(Found::Memory(Content::Bytes(bytes))) => bytes.into(),
             Some(Found::Memory(value)) => {
                 let encoded = self.encoded.get_or_insert_default();
@@ -82,11 +100,18 @@ impl Reply {
                 Body::from_reader(LossAsAbsence(reader), len)
             }
         };
+        self.gots.append(std::mem::take(&mut self.gathered));
         self.gots.append(record_body(RecordKind::Got, id, data));
         Ok(())
     }
 
-    pub fn into_body(self) -> Result<Body, Refusal> {
+    /// Copying a small block costs less than queueing it, but a tiny request must not make a large copy.
+    fn may_gather(&self, bytes: &Bytes) -> bool {
+        bytes.len() < 4096 && self.gots.len() + (self.gathered.len() as u64) < MOST_GATHERED
+    }
+
+    pub fn into_body(mut self) -> Result<Body, Refusal> {
+        self.gots.append(std::mem::take(&mut self.gathered));
         if self.has_failed() { Err(self.absences.into()) } else { Ok(self.gots) }
     }
 

@@ -10,8 +10,8 @@ use super::Map;
 use super::peer::Identity;
 use super::requests::Pending;
 use super::writing::MESSAGE_OVERHEAD;
+use crate::buffer::{Buffer, BufferPool};
 use crate::net::body::PIECE_SIZE;
-use crate::net::buffer::{Buffer, BufferPool};
 use crate::net::handler::guarded;
 use crate::net::{Handler, Limits, NetError, Refusal, Spool};
 use crate::wire::{ChunkHeader, Envelope, Piece};
@@ -131,10 +131,10 @@ impl Arrival {
     }
 
     fn aim(&mut self, purpose: Use, size: usize, intake: &mut Intake<'_>) {
-        match intake.pool.take(size, intake.is_roomy || self.header.envelope.is_ack()) {
-            Ok(buffer) => self.target = Some((purpose, buffer)),
-            Err(cause) => self.refuse(NetError::Body(cause.into()), intake),
-        }
+        self.target = Some((
+            purpose,
+            intake.pool.take(size, intake.is_roomy || self.header.envelope.is_ack()),
+        ));
     }
 
     fn push(&mut self, mut data: &[u8], intake: &mut Intake<'_>) {

@@ -39,15 +39,16 @@ use self::sending::SendingConnection;
 use self::spooling::Spooling;
 pub(super) use self::table::Key;
 use self::table::Table;
-use super::buffer::BufferPool;
 use super::command::{Command, Shared};
 use super::gate::Load;
 use super::workers::{Job, Workers};
 use super::{ConnectionManagerId, Handler, Limits, Link, MessageSender, NetStats};
+use crate::buffer::BufferPool;
 use crate::wire::{Dialect, MessageIds, sasl};
 
+/// What following an unfinished message costs, even while its bytes are being discarded.
+const PARTIAL_MESSAGE_OVERHEAD: usize = 640;
 const READ_BUFFER_SIZE: usize = 64 << 10;
-const LARGEST_POOL: usize = 256 << 20;
 
 /// A fixed hasher keeps simulations repeatable. The limits keep these maps too small to attack.
 type Map<K, V> = HashMap<K, V, FixedState>;
@@ -101,7 +102,7 @@ struct Usage {
 
 impl Usage {
     fn transit(&self) -> usize {
-        self.partial_bytes + self.held_bytes
+        self.partial_messages * PARTIAL_MESSAGE_OVERHEAD + self.partial_bytes + self.held_bytes
     }
 }
 
@@ -158,7 +159,7 @@ impl<S: Sockets> Endpoint<S> {
             sender: MessageSender::new(Arc::clone(&shared)),
             threads,
             handler: None,
-            pool: BufferPool::new((shared.config.limits.transit() / 4).min(LARGEST_POOL)),
+            pool: Arc::clone(&shared.pool),
             ids,
             nonce_prefix: sasl::fresh_nonce()[..12].to_owned(),
             sending: Table::for_sending(),

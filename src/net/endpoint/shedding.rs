@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::arrival::Holding;
 use super::receiving::malformed;
-use super::{Endpoint, Key, Sockets};
+use super::{Endpoint, Key, PARTIAL_MESSAGE_OVERHEAD, Sockets};
 use crate::net::Refusal;
 
 /// A request that has come a stride further within this time is still moving.
@@ -29,7 +29,7 @@ impl<S: Sockets> Endpoint<S> {
         if self.usage.transit() > limit && self.usage.partial_bytes > 0 {
             self.shed(&self.receiving.keys(), self.usage.transit() - limit, limit);
         }
-        let most = self.limits().partial_messages;
+        let most = self.limits().partial_messages.min(limit / 8 / PARTIAL_MESSAGE_OVERHEAD);
         if self.usage.partial_messages > most
             && let Some((hoarder, _)) = self.receiving.iter().max_by_key(|(_, c)| c.arrivals.len())
         {
