@@ -13,10 +13,11 @@ use super::body::Feed;
 use super::endpoint::Key;
 use super::gate::Gate;
 use super::handler::Ticket;
+use super::sink::Sink;
 use super::workers::Job;
 use super::{
     Body, ConnectionManagerId, Handler, MessageSender, NetConfig, NetError, NetStats, Refusal,
-    Resolver, Spool,
+    Resolver,
 };
 use crate::buffer::BufferPool;
 use crate::wire::{Dialect, Parts};
@@ -27,13 +28,18 @@ const LARGEST_POOL: usize = 256 << 20;
 /// It is lent a sender, because keeping one would have two threads fight over its reference count.
 pub(crate) type Completion = Box<dyn FnOnce(Result<Bytes, NetError>, &MessageSender) + Send>;
 
+/// A request of ours.
+pub(super) struct Outbound {
+    pub peer: ConnectionManagerId,
+    pub body: Body,
+    pub timeout: Duration,
+    /// If present, the ack's body is written here, and the completion gets an empty one.
+    pub sink: Option<Box<dyn io::Write + Send>>,
+    pub completion: Completion,
+}
+
 pub(super) enum Command {
-    Send {
-        peer: ConnectionManagerId,
-        body: Body,
-        timeout: Duration,
-        completion: Completion,
-    },
+    Send(Outbound),
     Answer(Ticket, Result<Body, Refusal>),
     /// The handler of this request has returned, whether or not it has answered.
     Handled(Ticket),
@@ -43,11 +49,11 @@ pub(super) enum Command {
         message_id: i32,
         piece: io::Result<(Parts, Feed)>,
     },
-    /// An I/O thread has written `bytes` of a spooled request.
+    /// An I/O thread has written `bytes` of a spooled message.
     Spooled {
         slot: usize,
         bytes: usize,
-        spool: Result<Box<dyn Spool>, Refusal>,
+        sink: io::Result<Sink>,
     },
     SetHandler(Arc<dyn Handler>),
     SetDialect(ConnectionManagerId, Dialect),

@@ -44,6 +44,9 @@ pub enum NetError {
     /// The reader behind a streamed [`Body`](super::Body) failed.
     #[error("cannot read the message to send: {0}")]
     Body(Arc<io::Error>),
+    /// The writer that an ack was streamed to failed.
+    #[error("cannot write the answer: {0}")]
+    Sink(Arc<io::Error>),
     /// Too many requests are waiting for acks, and this sender does not wait for room.
     #[error("too many requests are waiting for acks: wait for some of them, then send again")]
     QueueFull,

@@ -54,6 +54,12 @@ pub(super) fn guarded<T>(code: impl FnOnce() -> Result<T, Refusal>) -> Result<T,
     catch_unwind(AssertUnwindSafe(code)).unwrap_or_else(|payload| Err(Refusal::from_panic(payload)))
 }
 
+/// The same for a reader or a writer.
+pub(super) fn guarded_io<T>(code: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    catch_unwind(AssertUnwindSafe(code))
+        .unwrap_or_else(|_| Err(io::Error::other("its reader or writer panicked")))
+}
+
 /// The full form of a receive callback, which can answer later, answer on the loop, or stream.
 ///
 /// ```

@@ -1,16 +1,18 @@
 //! The sending side of a connection manager, as a handle.
 
 use std::fmt;
+use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::command::{Command, Shared};
+use super::command::{Command, Outbound, Shared};
 use super::gate::WhenFull;
 use super::workers::is_loop_thread;
 use super::{
-    Body, ConnectionManagerId, MessageStatus, NetConfig, NetError, NetStats, Promise, Resolver,
+    Body, ConnectionManagerId, Lent, MessageStatus, NetConfig, NetError, NetStats, Promise,
+    Resolver,
 };
 
 use crate::buffer::BufferPool;
@@ -49,8 +51,24 @@ impl MessageSender {
         body: impl Into<Body>,
     ) -> MessageStatus {
         let (resolver, status) = self.promise();
-        self.send_then(peer, body.into(), |outcome, _| resolver.settle(outcome));
+        self.send_then(peer, body.into(), None, |outcome, _| resolver.settle(outcome));
         status
+    }
+
+    /// Like [`send_message_reliably`](Self::send_message_reliably), for an ack that is too large to
+    /// hold. Its body is written to `sink` as it arrives, off the loop, and the promise gives `sink`
+    /// back. While `sink` is slow, nothing else is read from this peer.
+    pub fn send_message_into<W: Write + Send + 'static>(
+        &self,
+        peer: ConnectionManagerId,
+        body: impl Into<Body>,
+        sink: W,
+    ) -> Promise<W, NetError> {
+        let ((lent, sink), (resolver, promise)) = (Lent::new(sink), self.promise());
+        self.send_then(peer, body.into(), Some(sink), |outcome, _| {
+            resolver.settle(outcome.map(|_| lent.take_back()))
+        });
+        promise
     }
 
     /// The manager's counters. They include the effects of every promise that has been settled.
@@ -67,6 +85,7 @@ impl MessageSender {
         &self,
         peer: ConnectionManagerId,
         body: Body,
+        sink: Option<Box<dyn Write + Send>>,
         completion: impl FnOnce(Result<Bytes, NetError>, &Self) + Send + 'static,
     ) {
         let limits = &self.config().limits;
@@ -80,7 +99,13 @@ impl MessageSender {
             return completion(Err(error), self);
         }
         let completion = Box::new(completion);
-        self.shared.command(Command::Send { peer, body, timeout: self.ack_timeout, completion });
+        self.shared.command(Command::Send(Outbound {
+            peer,
+            body,
+            timeout: self.ack_timeout,
+            sink,
+            completion,
+        }));
     }
 
     /// The same sender for retries and replicas, which neither wait for room nor fail for lack of it.

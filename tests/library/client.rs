@@ -5,9 +5,10 @@ use std::time::Duration;
 use blockwire::wire::{BUSY, Message, Record, decode_records, encode_records};
 use blockwire::{BlockClient, BlockId, Bytes, Dialect, Error, NetError, StorageLevel};
 
+use crate::disk::DAMAGES;
 use crate::nodes::{connections, node};
-use crate::support::id;
 use crate::support::mock::{ClosedPort, Mock};
+use crate::support::{id, noise};
 
 fn asked_for(request: &Message) -> Vec<BlockId> {
     decode_records(request.body.clone()).map(|record| record.unwrap().id).collect()
@@ -144,4 +145,43 @@ fn a_read_fails_only_when_every_holder_has_been_tried() {
     assert!(
         matches!(get(&[closed.id(), lacking.id(), failing.id()]), Err(Error::Unreachable { failures, .. }) if failures.len() == 2)
     );
+}
+
+#[test]
+fn a_streamed_get_gives_the_writer_that_got_the_whole_block() {
+    let (damaged, good, asker) = (node(|_| {}), node(|_| {}), node(|_| {}));
+    for size in [0, 100, 5 << 20] {
+        let (block, bytes) = (BlockId::task_result(size as u64), noise(1, size));
+        [&damaged, &good].iter().for_each(|node| {
+            drop(node.put(&block, bytes.clone(), StorageLevel::DISK_ONLY).unwrap())
+        });
+        if size > 0 {
+            DAMAGES[2](&damaged.file_segment(&block).unwrap().path);
+        }
+        let get = asker.client().get_streamed(
+            vec![asker.id(), damaged.id(), good.id()],
+            &block,
+            Vec::new,
+        );
+        assert!(get.wait().unwrap().unwrap() == bytes);
+    }
+    assert_eq!(
+        asker.client().get_streamed(vec![good.id()], &id("missing"), Vec::new).wait().unwrap(),
+        None
+    );
+}
+
+#[test]
+fn a_writer_that_fails_fails_its_get_alone() {
+    let (server, asker) = (node(|_| {}), node(|_| {}));
+    for size in [100, 30 << 20] {
+        let block = BlockId::task_result(size as u64);
+        server.put(&block, noise(1, size), StorageLevel::MEMORY_ONLY_SER).unwrap();
+        let get = asker
+            .client()
+            .get_streamed(vec![server.id()], &block, || std::io::Cursor::new([0; 10]));
+        assert!(matches!(get.wait(), Err(Error::Net(NetError::Sink(_)))));
+        assert!(asker.client().get(server.id(), &block).unwrap().unwrap() == noise(1, size));
+    }
+    assert_eq!(asker.connection_manager().stats().connections_accepted, 1);
 }

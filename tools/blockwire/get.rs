@@ -10,9 +10,9 @@ use std::slice;
 use anyhow::{Context, Result};
 use blockwire::master::BlockManagerMaster;
 use blockwire::{BlockClient, BlockId};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
+use tempfile::NamedTempFile;
 
+use crate::interrupt::Interrupt;
 use crate::options::{Dial, Target};
 use crate::progress::wait_showing;
 
@@ -36,48 +36,90 @@ pub struct Args {
 
 pub fn run(Args { block, output, target, dial }: Args) -> Result<ExitCode> {
     let (connections, master) = target.connect(&dial)?;
-    let client = BlockClient::new(connections.sender());
-    let (get, place) = match master {
+    let (client, received) =
+        (BlockClient::new(connections.sender()), || connections.stats().bytes_received);
+    let (holders, place) = match master {
         Some(master) => {
             let locations = master.locations(slice::from_ref(&block))?.into_iter().flatten();
-            (
-                client.get_from_any(locations.map(|location| location.node).collect(), &block),
-                "any node".to_owned(),
-            )
+            (locations.map(|location| location.node).collect(), "any node".to_owned())
         }
-        None => (client.get_async(target.node, &block), target.node.to_string()),
+        None => (vec![target.node], target.node.to_string()),
     };
-    let bytes = wait_showing(get, None, || connections.stats().bytes_received)?;
-    let bytes = bytes.with_context(|| format!("block {block} not found on {place}"))?;
+    let not_found = || format!("block {block} not found on {place}");
 
-    match output.filter(|path| path != Path::new("-")) {
-        Some(path) => {
-            replace_file(&path, &bytes).with_context(|| format!("cannot write {path:?}"))?
-        }
+    let path = output.filter(|path| path != Path::new("-"));
+    if let Some(path) =
+        path.as_ref().filter(|path| !fs::metadata(path).is_ok_and(|found| !found.is_file()))
+    {
+        let (replacement, interrupt) = (Replacement::of(path)?, Interrupt::catch()?);
+        let get = client.get_streamed(holders, &block, move || replacement.clone());
+        // A signal ends the wait, and dropping the connections then removes the partial file.
+        let whole = wait_showing(get, None, || Ok(interrupt.check().map(|()| received())?))?;
+        return Ok(whole.with_context(not_found)?.persist().map(|()| ExitCode::SUCCESS)?);
+    }
+    // A pipe cannot take back part of a block, so nothing is written before all of it has come.
+    let bytes = wait_showing(client.get_from_any(holders, &block), None, || Ok(received()))?
+        .with_context(not_found)?;
+    match path {
+        Some(path) => fs::write(&path, bytes).with_context(|| format!("cannot write {path:?}"))?,
         None => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// Writes beside the file and renames, so that it never holds part of a block.
-fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let existing = fs::metadata(path).ok();
-    if existing.as_ref().is_some_and(|found| !found.is_file()) {
-        return fs::write(path, bytes);
+/// A file that is written beside its path and then renamed, so that the path never holds part of a block.
+struct Replacement {
+    path: PathBuf,
+    partial: Option<NamedTempFile>,
+}
+
+impl Replacement {
+    fn of(path: &Path) -> io::Result<Self> {
+        Ok(Self {
+            path: fs::canonicalize(path).or_else(|_| std::path::absolute(path))?,
+            partial: None,
+        })
     }
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    // A signal waits until the partial file has been removed.
-    let mut signals = Signals::new([SIGINT, SIGTERM])?;
-    let mut builder = tempfile::Builder::new();
-    let mut partial = builder
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(path.parent().unwrap_or(&path))?;
-    existing.map_or(Ok(()), |found| partial.as_file().set_permissions(found.permissions()))?;
-    for piece in bytes.chunks(8 << 20) {
-        if signals.pending().next().is_some() {
-            return Err(io::ErrorKind::Interrupted.into());
-        }
-        partial.write_all(piece)?;
+
+    fn take_partial(&mut self) -> io::Result<NamedTempFile> {
+        let create = || {
+            let mut builder = tempfile::Builder::new();
+            let partial = builder
+                .permissions(Permissions::from_mode(0o666))
+                .tempfile_in(self.path.parent().unwrap_or(&self.path))?;
+            fs::metadata(&self.path)
+                .map_or(Ok(()), |old| partial.as_file().set_permissions(old.permissions()))
+                .map(|()| partial)
+        };
+        self.partial.take().map_or_else(create, Ok)
     }
-    Ok(partial.persist(&path).map(drop)?)
+
+    fn persist(mut self) -> io::Result<()> {
+        self.take_partial()
+            .and_then(|partial| Ok(partial.persist(&self.path).map(drop)?))
+            .map_err(|cause| self.explain(cause))
+    }
+
+    fn explain(&self, cause: io::Error) -> io::Error {
+        io::Error::other(format!("{:?}: {}", self.path, cause.kind()))
+    }
+}
+
+/// A copy starts afresh.
+impl Clone for Replacement {
+    fn clone(&self) -> Self {
+        Self { path: self.path.clone(), partial: None }
+    }
+}
+
+impl Write for Replacement {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.take_partial()
+            .and_then(|partial| self.partial.insert(partial).write(bytes))
+            .map_err(|cause| self.explain(cause))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

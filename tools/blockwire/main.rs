@@ -6,6 +6,7 @@ mod conform;
 mod daemon;
 mod decode;
 mod get;
+mod interrupt;
 mod master;
 mod options;
 mod progress;
@@ -66,6 +67,9 @@ fn report(error: anyhow::Error) -> ExitCode {
     {
         return ExitCode::SUCCESS;
     }
+    if error.is::<interrupt::Interrupted>() {
+        return interrupt::Interrupted.into();
+    }
     let net_error = match error.downcast_ref() {
         Some(blockwire::Error::Net(error)) => Some(error),
         _ => error.downcast_ref(),
@@ -76,6 +80,12 @@ fn report(error: anyhow::Error) -> ExitCode {
         );
         return ExitCode::from(2);
     }
-    eprintln!("error: {error:#}");
+    match error.downcast_ref() {
+        // With one holder, its own failure says it all.
+        Some(blockwire::Error::Unreachable { failures, .. }) if failures.len() == 1 => {
+            eprintln!("error: {}", failures[0])
+        }
+        _ => eprintln!("error: {error:#}"),
+    }
     ExitCode::from(if error.is::<options::WrongCall>() { 2 } else { 1 })
 }

@@ -23,14 +23,14 @@ pub fn bytes_bar(total: Option<u64>) -> ProgressBar {
 pub fn wait_showing<T>(
     mut transfer: Promise<T, Error>,
     total: Option<u64>,
-    bytes_so_far: impl Fn() -> u64,
-) -> Result<T, Error> {
+    mut bytes_so_far: impl FnMut() -> anyhow::Result<u64>,
+) -> anyhow::Result<T> {
     let bar = bytes_bar(total);
     loop {
         transfer = match transfer.wait_timeout(REFRESH) {
-            Ok(outcome) => return outcome,
+            Ok(outcome) => return Ok(outcome?),
             Err(unsettled) => unsettled,
         };
-        bar.set_position(bytes_so_far());
+        bar.set_position(bytes_so_far()?);
     }
 }

@@ -53,7 +53,7 @@ pub fn run(Args { block, file, node, level, dial }: Args) -> Result<ExitCode> {
         move || source.body(),
         level,
     );
-    let receipt = wait_showing(put, Some(size), || connections.stats().bytes_sent)?;
+    let receipt = wait_showing(put, Some(size), || Ok(connections.stats().bytes_sent))?;
     if receipt.other_bytes_held {
         bail!(
             "{node} already holds other bytes under the name {block}, and keeps them: remove the block first, or use another name"

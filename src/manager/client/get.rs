@@ -9,7 +9,7 @@ use super::{BlockClient, Exchange};
 use crate::block::BlockId;
 use crate::manager::Error;
 use crate::manager::protocol::record_body;
-use crate::net::{Body, ConnectionManagerId, NetError, Resolver};
+use crate::net::{Body, ConnectionManagerId, NetError, Promise, Resolver};
 use crate::wire::{Absence, RecordKind, decode_records};
 
 pub(super) struct Get {
@@ -39,7 +39,7 @@ impl Exchange for Get {
 }
 
 /// The result for one block whose request failed.
-pub(super) fn absent_or_failed(error: NetError) -> Result<Option<Bytes>, Error> {
+pub(super) fn absent_or_failed<T>(error: NetError) -> Result<Option<T>, Error> {
     let says_absent = |text: &str| {
         text.lines().find_map(Absence::parse).is_some_and(|absence| absence.cause.is_none())
     };
@@ -49,12 +49,15 @@ pub(super) fn absent_or_failed(error: NetError) -> Result<Option<Bytes>, Error> 
     }
 }
 
-pub(super) fn try_holders(
+pub(super) fn try_holders<T: Send + 'static>(
     client: BlockClient,
     mut holders: VecDeque<ConnectionManagerId>,
     id: BlockId,
+    get: impl Fn(&BlockClient, ConnectionManagerId, &BlockId) -> Promise<Option<T>, Error>
+    + Send
+    + 'static,
     mut failures: Vec<Error>,
-    resolver: Resolver<Option<Bytes>, Error>,
+    resolver: Resolver<Option<T>, Error>,
 ) {
     let Some(holder) = holders.pop_front() else {
         return resolver.settle(if failures.is_empty() {
@@ -66,14 +69,14 @@ pub(super) fn try_holders(
     // Another holder is a better bet than dialling this one again.
     let hasty =
         (!holders.is_empty()).then(|| client.clone().with_retries(0, Duration::from_secs(1)));
-    hasty.as_ref().unwrap_or(&client).get_async(holder, &id).then(move |result| match result {
+    get(hasty.as_ref().unwrap_or(&client), holder, &id).then(move |result| match result {
         Ok(Some(bytes)) => resolver.settle(Ok(Some(bytes))),
-        Err(stopped @ Error::Net(NetError::Shutdown | NetError::QueueFull)) => {
+        Err(stopped @ Error::Net(NetError::Shutdown | NetError::QueueFull | NetError::Sink(_))) => {
             resolver.settle(Err(stopped))
         }
         missed => {
             failures.extend(missed.err());
-            try_holders(client.for_follow_ups(), holders, id, failures, resolver);
+            try_holders(client.for_follow_ups(), holders, id, get, failures, resolver);
         }
     });
 }

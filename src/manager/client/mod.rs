@@ -2,14 +2,18 @@
 
 mod batch;
 mod get;
+mod get_streamed;
 mod put;
 mod retry;
 
+use std::io::Write;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
+use self::get_streamed::StreamedGet;
 pub use self::put::PutReceipt;
 use self::retry::{Exchange, Patience};
 use super::protocol::NodeCall;
@@ -138,7 +142,36 @@ impl BlockClient {
         id: &BlockId,
     ) -> Promise<Option<Bytes>, Error> {
         let (resolver, promise) = self.sender.promise();
-        get::try_holders(self.clone(), holders.into(), id.clone(), Vec::new(), resolver);
+        get::try_holders(
+            self.clone(),
+            holders.into(),
+            id.clone(),
+            Self::get_async,
+            Vec::new(),
+            resolver,
+        );
+        promise
+    }
+
+    /// Like [`get_from_any`](Self::get_from_any), for a block that is too large to hold. `open` makes
+    /// a writer for each attempt, perhaps on the event loop, so it should only set one up. The promise
+    /// is of the writer that got the whole block. The others are dropped.
+    pub fn get_streamed<W: Write + Send + 'static>(
+        &self,
+        holders: Vec<ConnectionManagerId>,
+        id: &BlockId,
+        open: impl Fn() -> W + Send + Sync + 'static,
+    ) -> Promise<Option<W>, Error> {
+        let (open, (resolver, promise)) = (Arc::new(open), self.sender.promise());
+        let get = move |client: &Self, holder, id: &BlockId| {
+            client.begin(holder, |resolver| StreamedGet {
+                id: id.clone(),
+                open: Arc::clone(&open),
+                writer: None,
+                resolver,
+            })
+        };
+        get::try_holders(self.clone(), holders.into(), id.clone(), get, Vec::new(), resolver);
         promise
     }
 

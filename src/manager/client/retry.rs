@@ -1,5 +1,6 @@
 //! Sending a request again. Every block request is safe to repeat, since the first write wins.
 
+use std::io::Write;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,6 +11,11 @@ use crate::net::{Body, ConnectionManagerId, NetError};
 /// A request, and what to make of its ack. Both methods may run on the loop.
 pub(super) trait Exchange: Sized + Send + 'static {
     fn request(&self) -> Body;
+
+    /// Where this attempt's ack is to be written, if it is not to be held.
+    fn sink(&mut self) -> Option<Box<dyn Write + Send>> {
+        None
+    }
 
     /// Returns itself if it has another request to make.
     fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self>;
@@ -58,9 +64,9 @@ impl BlockClient {
         self.attempt(peer, exchange, Tries::default());
     }
 
-    fn attempt(&self, peer: ConnectionManagerId, exchange: impl Exchange, mut tries: Tries) {
+    fn attempt(&self, peer: ConnectionManagerId, mut exchange: impl Exchange, mut tries: Tries) {
         let (patience, timeout) = (self.patience, self.sender.ack_timeout());
-        self.sender.send_then(peer, exchange.request(), move |ack, sender| {
+        self.sender.send_then(peer, exchange.request(), exchange.sink(), move |ack, sender| {
             let client = || Self {
                 sender: sender.clone().with_ack_timeout(timeout).for_follow_ups(),
                 patience,

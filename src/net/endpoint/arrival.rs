@@ -13,7 +13,8 @@ use super::writing::MESSAGE_OVERHEAD;
 use crate::buffer::{Buffer, BufferPool};
 use crate::net::body::PIECE_SIZE;
 use crate::net::handler::guarded;
-use crate::net::{Handler, Limits, NetError, Refusal, Spool};
+use crate::net::sink::Sink;
+use crate::net::{Handler, Limits, NetError, Refusal};
 use crate::wire::{ChunkHeader, Envelope, Piece};
 
 /// How much of a large request its handler sees before it chooses whether to spool it.
@@ -38,7 +39,7 @@ pub(super) enum Arrived {
     RefusedRequest(i32, Refusal),
     /// An ack whose body is being discarded.
     RefusedAck(Envelope, NetError),
-    SpoolOpened(i32, Box<dyn Spool>),
+    SpoolOpened(Envelope, Sink),
     SpoolPiece {
         id: i32,
         data: Bytes,
@@ -106,6 +107,14 @@ impl Arrival {
             arrival.refuse(NetError::TooLarge { size: size as u64, limit }, intake);
         } else if size > PIECE_SIZE && !envelope.is_ack() {
             arrival.aim(Use::Preview, PREVIEW_SIZE, intake);
+        } else if size > PIECE_SIZE
+            && !envelope.error
+            && !envelope.security
+            && let Some(sink) =
+                intake.pending.get_mut(&envelope.ack_id).and_then(|asked| asked.sink.take())
+        {
+            intake.arrived.push(Arrived::SpoolOpened(envelope, Sink::Ack(sink)));
+            arrival.aim(Use::SpoolPiece, PIECE_SIZE, intake);
         } else {
             arrival.keep_whole(intake);
         }
@@ -171,7 +180,9 @@ impl Arrival {
         match handler.map_or(Ok(None), |handler| guarded(|| handler.spool(preview.as_ref(), size)))
         {
             Ok(Some(spool)) => {
-                intake.arrived.push(Arrived::SpoolOpened(id, spool));
+                intake
+                    .arrived
+                    .push(Arrived::SpoolOpened(self.header.envelope, Sink::Request(spool)));
                 self.pass_to_spool(preview, intake);
             }
             Ok(None) => {

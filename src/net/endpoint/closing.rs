@@ -104,7 +104,7 @@ impl<S: Sockets> Endpoint<S> {
         }
         self.usage.partial_messages -= connection.arrivals.len();
         self.usage.partial_bytes -= connection.arrivals.charge();
-        connection.spools.iter().for_each(|&(_, slot)| self.cancel_spool_slot(slot));
+        connection.spools.iter().for_each(|&(_, slot)| self.cancel_spool(slot));
 
         let cause = Arc::new(cause);
         for id in connection.identity.iter().flat_map(|identity| identity.names()) {

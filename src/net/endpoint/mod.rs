@@ -204,15 +204,13 @@ impl<S: Sockets> Endpoint<S> {
 
     pub fn handle_command(&mut self, command: Command) {
         match command {
-            Command::Send { peer, body, timeout, completion } => {
-                self.send_request(peer, body, timeout, completion)
-            }
+            Command::Send(request) => self.send_request(request),
             Command::Answer(ticket, answer) => self.handle_answer(ticket, answer),
             Command::Handled(ticket) => self.handle_returned(ticket),
             Command::Fed { connection, message_id, piece } => {
                 self.handle_fed(connection, message_id, piece)
             }
-            Command::Spooled { slot, bytes, spool } => self.handle_spooled(slot, bytes, spool),
+            Command::Spooled { slot, bytes, sink } => self.handle_spooled(slot, bytes, sink),
             Command::SetHandler(handler) => self.handler = Some(handler),
             Command::SetDialect(peer, dialect) => drop(self.dialects.insert(peer, dialect)),
             Command::After(delay, job) => {

@@ -131,26 +131,38 @@ impl<S: Sockets> Endpoint<S> {
             }
             _ if !is_logged_in => {}
             Arrived::Message(envelope, body) if envelope.is_ack() => {
-                self.handle_ack(from, envelope, Ok(body))
+                self.handle_ack(key, from, envelope, Ok(body))
             }
             Arrived::Message(envelope, body) => self.handle_request(from.peer, envelope.id, body),
-            Arrived::RefusedAck(envelope, error) => self.handle_ack(from, envelope, Err(error)),
+            Arrived::RefusedAck(envelope, error) => {
+                self.handle_ack(key, from, envelope, Err(error))
+            }
             Arrived::RefusedRequest(id, refusal) => self.refuse_arriving(key, id, refusal),
-            Arrived::SpoolOpened(id, spool) => self.open_spool(key, from.peer, id, spool),
+            Arrived::SpoolOpened(envelope, sink) => self.open_spool(key, from.peer, envelope, sink),
             Arrived::SpoolPiece { id, data, is_last } => self.spool_piece(key, id, data, is_last),
         }
     }
 
-    /// Refuses a request before its end has come. The rest of it is discarded.
+    /// Refuses a request before its end has come.
     pub(super) fn refuse_arriving(&mut self, key: Key, id: i32, refusal: Refusal) {
+        self.stop_arriving(key, id);
+        if let Some(from) =
+            self.receiving.get(key).filter(|c| c.login.is_done()).and_then(|c| c.identity)
+        {
+            self.send_answer(from.peer, id, Err(refusal));
+            self.serve(from.peer);
+        }
+    }
+
+    /// Frees what has come of a message, and discards the rest.
+    pub(super) fn stop_arriving(&mut self, key: Key, id: i32) {
         let Some(connection) = self.receiving.get_mut(key) else { return };
         self.usage.partial_bytes -= connection.arrivals.charge();
         connection.arrivals.discard(id);
         self.usage.partial_bytes += connection.arrivals.charge();
-        if let Some(from) = connection.identity.filter(|_| connection.login.is_done()) {
-            self.cancel_spool(key, id);
-            self.send_answer(from.peer, id, Err(refusal));
-            self.serve(from.peer);
+        if let Some(position) = connection.spools.iter().position(|&(spooled, _)| spooled == id) {
+            let (_, slot) = connection.spools.swap_remove(position);
+            self.cancel_spool(slot);
         }
     }
 }

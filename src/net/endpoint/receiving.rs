@@ -22,7 +22,7 @@ pub(super) struct ReceivingConnection<T> {
     pub identity: Option<Identity>,
     pub login: ServerLogin,
     pub arrivals: Arrivals,
-    /// Its spooled requests, as message id and slot.
+    /// Its spooled messages, as message id and slot.
     pub spools: Vec<(i32, usize)>,
     pub last_progress: Instant,
     /// When it must have logged in.

@@ -1,5 +1,6 @@
 //! Our requests that wait for acks.
 
+use std::io::Write;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,15 +9,20 @@ use log::debug;
 
 use super::deadlines::later;
 use super::peer::Identity;
-use super::{Endpoint, Sockets};
-use crate::net::command::Completion;
-use crate::net::{Body, ConnectionManagerId, NetError};
+use super::{Endpoint, Key, Sockets};
+use crate::net::command::{Completion, Outbound};
+use crate::net::sink::Sink;
+use crate::net::{ConnectionManagerId, NetError};
 use crate::wire::{BUSY, Envelope};
 
 /// It holds no payload, so a request that has been written costs only this.
 pub(super) struct Pending {
     pub peer: ConnectionManagerId,
     pub ack_has_begun: bool,
+    /// Where its ack is to be written, until that ack begins.
+    pub sink: Option<Box<dyn Write + Send>>,
+    /// From then on: the connection that the ack comes on, and its message id.
+    pub spooled_ack: Option<(Key, i32)>,
     size: usize,
     timeout: Duration,
     deadline: Instant,
@@ -34,10 +40,7 @@ impl Pending {
 impl<S: Sockets> Endpoint<S> {
     pub(super) fn send_request(
         &mut self,
-        peer: ConnectionManagerId,
-        body: Body,
-        timeout: Duration,
-        completion: Completion,
+        Outbound { peer, body, timeout, sink, completion }: Outbound,
     ) {
         let size = body.len() as usize;
         let connection = match self.stop_at {
@@ -60,7 +63,17 @@ impl<S: Sockets> Endpoint<S> {
         let deadline = self.after(timeout);
         self.pending.insert(
             id,
-            Pending { peer, ack_has_begun: false, size, timeout, deadline, loss: None, completion },
+            Pending {
+                peer,
+                ack_has_begun: false,
+                sink,
+                spooled_ack: None,
+                size,
+                timeout,
+                deadline,
+                loss: None,
+                completion,
+            },
         );
         self.arm(deadline);
         let state = self.peers.entry(peer).or_default();
@@ -73,6 +86,7 @@ impl<S: Sockets> Endpoint<S> {
 
     pub(super) fn handle_ack(
         &mut self,
+        key: Key,
         from: Identity,
         envelope: Envelope,
         body: Result<Bytes, NetError>,
@@ -93,20 +107,36 @@ impl<S: Sockets> Endpoint<S> {
                 None => NetError::Remote { peer, text: text.into_owned() },
             })
         });
-        self.settle(envelope.ack_id, outcome);
+        let pending = self.pending.get_mut(&envelope.ack_id).filter(|_| outcome.is_ok());
+        match (pending.map(|pending| (pending.sink.take(), pending.spooled_ack)), outcome) {
+            (Some((Some(sink), _)), Ok(body)) => {
+                self.open_spool(key, from.peer, envelope, Sink::Ack(sink));
+                self.spool_piece(key, envelope.id, body, true);
+            }
+            // Another ack has been written in part, and this one cannot take its place.
+            (Some((None, Some(_))), _) => self.stats.stray_acks += 1,
+            (_, outcome) => self.settle(envelope.ack_id, outcome),
+        }
+    }
+
+    pub(super) fn settle(&mut self, id: i32, outcome: Result<Bytes, NetError>) {
+        if let Some(completion) = self.take_completion(id) {
+            completion(outcome, &self.sender);
+        }
     }
 
     /// The only way out of the table, which is why each promise is settled once.
-    pub(super) fn settle(&mut self, id: i32, outcome: Result<Bytes, NetError>) {
-        let Some(pending) = self.pending.remove(&id) else { return };
+    pub(super) fn take_completion(&mut self, id: i32) -> Option<Completion> {
+        let pending = self.pending.remove(&id)?;
         self.settled.add(pending.size);
+        pending.spooled_ack.inspect(|&(key, message_id)| self.stop_arriving(key, message_id));
         if let Some(peer) = self.peers.get_mut(&pending.peer) {
             peer.owed -= 1;
             if peer.sending.is_none() {
                 self.forget_if_idle(pending.peer);
             }
         }
-        (pending.completion)(outcome, &self.sender);
+        Some(pending.completion)
     }
 
     /// Fails the requests to `peer` that have no ack within `grace`. The first cause given stands.

@@ -8,7 +8,7 @@ use super::{Endpoint, Key, Sockets};
 use crate::net::NetError;
 use crate::net::body::{Feed, PIECE_SIZE};
 use crate::net::command::Command;
-use crate::net::handler::guarded;
+use crate::net::handler::guarded_io;
 use crate::wire::Parts;
 
 impl<S: Sockets> Endpoint<S> {
@@ -39,8 +39,7 @@ impl<S: Sockets> Endpoint<S> {
             };
             let (shared, pool) = (Arc::clone(&self.shared), Arc::clone(&self.pool));
             self.threads.io.run(move || {
-                let read = guarded(|| Ok(feed.next_piece(&pool)));
-                let piece = read.unwrap_or_else(|_| Err(io::Error::other("its reader panicked")));
+                let piece = guarded_io(|| feed.next_piece(&pool));
                 shared.command(Command::Fed {
                     connection: key,
                     message_id,

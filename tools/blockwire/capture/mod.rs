@@ -3,7 +3,7 @@
 mod census;
 mod file;
 mod input;
-mod interrupt;
+
 mod pairing;
 mod peer;
 mod recorder;
@@ -12,7 +12,7 @@ mod traffic;
 
 pub use census::{Census, Node};
 pub use input::{Input, Rereadable};
-pub use interrupt::{Interrupt, Interrupted};
+
 pub use pairing::Pairing;
 pub use peer::Peer;
 pub use recorder::Recorder;

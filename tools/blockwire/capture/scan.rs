@@ -6,7 +6,8 @@ use indicatif::ProgressBar;
 
 use super::file::{Delivery, FileReport, SegmentReader};
 use super::traffic::{Connections, Losses};
-use super::{Input, Interrupt, Message, Nanos, Stash};
+use super::{Input, Message, Nanos, Stash};
+use crate::interrupt::Interrupt;
 
 #[expect(clippy::large_enum_variant, reason = "nearly every one is a message")]
 pub enum Found {

@@ -20,7 +20,8 @@ use self::filter::Filter;
 use self::summary::Summary;
 use self::timeline::Timeline;
 use self::trace::Trace;
-use crate::capture::{self, Found, Input, Interrupt, Message, Nanos, Pairing, Stash};
+use crate::capture::{self, Found, Input, Message, Nanos, Pairing, Stash};
+use crate::interrupt::Interrupt;
 use crate::progress::bytes_bar;
 
 /// Show the messages in a packet capture, each request paired with its ack

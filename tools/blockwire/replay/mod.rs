@@ -24,7 +24,8 @@ use self::player::{Player, Tally};
 use self::recording::{Bodies, Recording};
 use self::seeding::Seeds;
 use self::target::Target;
-use crate::capture::{Input, Interrupt, Interrupted, Peer, Rereadable};
+use crate::capture::{Input, Peer, Rereadable};
+use crate::interrupt::Interrupt;
 use crate::options::{DEFAULT_NODE, Security, parse_listen};
 
 /// Send the requests that a captured node received to a live node, and compare the replies
@@ -73,11 +74,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    replay(&args).or_else(|error| error.downcast::<Interrupted>().map(ExitCode::from))
-}
-
-fn replay(args: &Args) -> Result<ExitCode> {
-    let manager = connect(args)?;
+    let manager = connect(&args)?;
     let file = Rereadable::new(Input::open(&args.capture)?)?;
     let interrupt = Interrupt::catch()?;
     let recording = Recording::open(file, args.recorded, interrupt.clone())?;

@@ -16,7 +16,8 @@ use super::recording::Step;
 use super::request::Request;
 use super::seeding::Seeds;
 use super::target::{Target, Ticket};
-use crate::capture::{Interrupt, Kept, Message, Nanos};
+use crate::capture::{Kept, Message, Nanos};
+use crate::interrupt::Interrupt;
 
 pub struct Player {
     pub target: Target,

@@ -6,9 +6,8 @@ use anyhow::{Context, Result};
 use blockwire::Dialect;
 use indicatif::ProgressBar;
 
-use crate::capture::{
-    self, Census, Found, Interrupt, Kept, Message, Node, Pairing, Peer, Rereadable, Stash,
-};
+use crate::capture::{self, Census, Found, Kept, Message, Node, Pairing, Peer, Rereadable, Stash};
+use crate::interrupt::Interrupt;
 use crate::options::WrongCall;
 use crate::progress::bytes_bar;
 

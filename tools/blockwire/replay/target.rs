@@ -5,12 +5,13 @@ use std::collections::hash_map::Entry;
 
 use anyhow::{Result, bail};
 use blockwire::{
-    BlockId, ConnectionManager, ConnectionManagerId, Dialect, MessageStatus, NetError,
+    BlockId, Body, ConnectionManager, ConnectionManagerId, Dialect, NetError, Promise,
 };
 use foldhash::HashMap;
 
 use super::request::Request;
-use crate::capture::{BodyReader, Content, Interrupt};
+use crate::capture::{BodyReader, Content};
+use crate::interrupt::Interrupt;
 
 const MAX_REQUESTS_IN_FLIGHT: usize = 4096;
 /// Of requests and the replies expected for them. One that is larger goes alone.
@@ -39,9 +40,12 @@ pub struct Target {
     replies: HashMap<Ticket, Reply>,
 }
 
+/// A reply is read as it arrives, so that no block is held whole.
+type Status = Promise<BodyReader, NetError>;
+
 struct Flight {
     request: Request,
-    status: MessageStatus,
+    status: Status,
     bytes: usize,
 }
 
@@ -67,7 +71,7 @@ impl Target {
             in_use,
             replies,
         };
-        match target.wait(target.manager.send_message_reliably(node, ()))? {
+        match target.wait(target.ask(Body::default()))? {
             Reply::Ack(Content::Error(text)) if text.is_empty() && !dialect.has_error_acks() => {
                 bail!("{node} closed the connection: does it need a secret, or another --dialect?")
             }
@@ -94,7 +98,7 @@ impl Target {
         }
         self.issued += 1;
         self.bytes_in_flight += bytes;
-        let status = self.manager.send_message_reliably(self.node, body);
+        let status = self.ask(body);
         self.in_flight.insert(Ticket(self.issued), Flight { request, status, bytes });
         Ok(Ticket(self.issued))
     }
@@ -119,7 +123,7 @@ impl Target {
         }
         again.sort_by_key(|(ticket, _)| *ticket);
         for (ticket, request) in again {
-            let reply = self.wait(self.manager.send_message_reliably(self.node, request.body()))?;
+            let reply = self.wait(self.ask(request.body()))?;
             self.replies.insert(ticket, reply);
         }
         Ok(())
@@ -147,11 +151,15 @@ impl Target {
         Ok(None)
     }
 
-    fn wait(&self, status: MessageStatus) -> Result<Reply> {
+    fn ask(&self, body: Body) -> Status {
+        self.manager.sender().send_message_into(self.node, body, BodyReader::records())
+    }
+
+    fn wait(&self, status: Status) -> Result<Reply> {
         self.interpret(self.outcome(status)?)
     }
 
-    fn outcome(&self, mut status: MessageStatus) -> Result<Result<blockwire::Bytes, NetError>> {
+    fn outcome(&self, mut status: Status) -> Result<Result<BodyReader, NetError>> {
         loop {
             self.interrupt.check()?;
             match status.wait_timeout(Interrupt::POLL) {
@@ -162,13 +170,9 @@ impl Target {
     }
 
     /// Fails if the node is gone, which ends the replay.
-    fn interpret(&self, outcome: Result<blockwire::Bytes, NetError>) -> Result<Reply> {
+    fn interpret(&self, outcome: Result<BodyReader, NetError>) -> Result<Reply> {
         Ok(match outcome {
-            Ok(body) => {
-                let mut reader = BodyReader::records();
-                reader.feed(&body);
-                Reply::Ack(reader.finish())
-            }
+            Ok(reader) => Reply::Ack(reader.finish()),
             Err(NetError::Remote { text, .. } | NetError::Busy { text, .. }) => {
                 Reply::Ack(Content::Error(text))
             }

@@ -174,10 +174,15 @@ impl Simulation {
         let (task, outcomes) = (Task::draw(&mut self.random, variety), Arc::clone(&self.outcomes));
         let number = outcomes.lock().len();
         outcomes.lock().push((task, Vec::new()));
-        let status = self.nodes[from]
-            .sender
-            .send_message_reliably(address(self.random.usize(..NODES)).into(), task.request());
-        status.then(move |outcome| outcomes.lock()[number].1.push(outcome));
+        let (sender, to) = (&self.nodes[from].sender, address(self.random.usize(..NODES)).into());
+        let note = move |outcome| outcomes.lock()[number].1.push(outcome);
+        if self.random.u8(..3) == 0 {
+            sender
+                .send_message_into(to, task.request(), Vec::new())
+                .then(move |written| note(written.map(Bytes::from)));
+        } else {
+            sender.send_message_reliably(to, task.request()).then(note);
+        }
     }
 
     /// Returns whether anything moved.

@@ -1,6 +1,6 @@
 //! Reading a body as it passes, keeping a checksum in place of each block.
 
-use std::mem;
+use std::{io, mem};
 
 use blockwire::wire::sasl::SecurityMessage;
 use blockwire::wire::{Envelope, RecordError, RecordHead};
@@ -68,6 +68,17 @@ impl BodyReader {
                 .map_or_else(|error| Content::Opaque(error.to_string()), Content::Login),
             Self::Opaque(reason) => Content::Opaque(reason),
         }
+    }
+}
+
+impl io::Write for BodyReader {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        self.feed(data);
+        Ok(data.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

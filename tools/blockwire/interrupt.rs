@@ -1,4 +1,4 @@
-//! Ending early on Ctrl-C, with a summary of what was done.
+//! Ending early on Ctrl-C, with time to clean up or sum up.
 
 use std::io;
 use std::process::ExitCode;

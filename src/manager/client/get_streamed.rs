@@ -1,0 +1,88 @@
+//! Getting one block into a writer.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::Exchange;
+use super::get::absent_or_failed;
+use crate::block::BlockId;
+use crate::manager::Error;
+use crate::manager::protocol::record_body;
+use crate::net::{Body, ConnectionManagerId, Lent, NetError, Resolver};
+use crate::wire::{RecordError, RecordHead, RecordKind};
+
+pub(super) struct StreamedGet<W, F> {
+    pub id: BlockId,
+    pub open: Arc<F>,
+    /// The writer of the attempt that is out.
+    pub writer: Option<Lent<GotWriter<W>>>,
+    pub resolver: Resolver<Option<W>, Error>,
+}
+
+/// Passes on the data of the Got that an ack begins with.
+pub(super) struct GotWriter<W> {
+    id: BlockId,
+    inner: W,
+    /// How much of the data is to come. `None` until the head has been read, or if it is no such Got.
+    left: Option<Result<usize, RecordError>>,
+    has_begun: bool,
+}
+
+impl<W: Write + Send + 'static, F: Fn() -> W + Send + Sync + 'static> Exchange
+    for StreamedGet<W, F>
+{
+    fn request(&self) -> Body {
+        record_body(RecordKind::Get, &self.id, Body::default())
+    }
+
+    fn sink(&mut self) -> Option<Box<dyn Write + Send>> {
+        let (lent, sink) = Lent::new(GotWriter {
+            id: self.id.clone(),
+            inner: (self.open)(),
+            left: None,
+            has_begun: false,
+        });
+        self.writer = Some(lent);
+        Some(sink)
+    }
+
+    fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {
+        let take = |GotWriter { inner, left, .. }| match left {
+            None => Ok(None),
+            Some(Ok(0)) => Ok(Some(inner)),
+            Some(other) => {
+                Err(Error::BadReply { peer, cause: other.err().unwrap_or(RecordError::Truncated) })
+            }
+        };
+        let result = ack.map_or_else(absent_or_failed, |_| {
+            self.writer.map(Lent::take_back).map_or(Ok(None), take)
+        });
+        self.resolver.settle(result);
+        None
+    }
+}
+
+impl<W: Write> Write for GotWriter<W> {
+    /// The first write is a whole piece of the ack, so it holds the head.
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let mut data = bytes;
+        if !std::mem::replace(&mut self.has_begun, true) {
+            let size_if_ours = |head: RecordHead| {
+                (head.kind == RecordKind::Got && head.id == self.id).then_some(head.data_len)
+            };
+            self.left = RecordHead::decode(&mut data).map(size_if_ours).transpose();
+        }
+        if let Some(Ok(left)) = &mut self.left {
+            let data = &data[..data.len().min(*left)];
+            self.inner.write_all(data)?;
+            *left -= data.len();
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
+    }
+}
