@@ -16,8 +16,9 @@ async fn main() -> Result<(), Error> {
         client.put_async(there.id(), &second, "or not", level),
     )?;
 
-    let mut fetcher =
-        here.fetch([(there.id(), first, 5), (there.id(), second, 6)], FetchConfig::default());
+    let mut fetcher = here
+        .fetch([(there.id(), first, 5), (there.id(), second, 6)], FetchConfig::default())
+        .into_stream();
     while let Some((id, bytes)) = fetcher.next_block().await {
         println!("{id}: {}", String::from_utf8_lossy(&bytes?));
     }

@@ -7,12 +7,12 @@
 //! Each worker has 1 MiB for blocks, so nearly everything passes through disk.
 
 use std::collections::HashMap;
+use std::env;
 use std::fs::File;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
-use std::{env, iter};
 
 use anyhow::{Context, Result, ensure};
 use blockwire::master::MasterServer;
@@ -44,7 +44,7 @@ fn main() -> Result<()> {
 
 fn drive(files: impl Iterator<Item = Result<File>>) -> Result<()> {
     let master = MasterServer::start(Arc::new(LocalMaster::default()), NetConfig::default())?;
-    let address = master.connection_manager().id().to_string();
+    let address = master.id().to_string();
     let client = BlockClient::new(master.connection_manager().sender());
 
     let mut mappers: Vec<_> =
@@ -116,16 +116,11 @@ fn map(node: &BlockManager) -> Result<()> {
 
 fn reduce(node: &BlockManager, splits: u32, reducer: u32) -> Result<()> {
     let ids: Vec<_> = (0..splits).map(|split| BlockId::shuffle(SHUFFLE, split, reducer)).collect();
-    let mut blocks = Vec::new();
-    for (holders, id) in iter::zip(node.locations(&ids)?, ids) {
-        let holder = holders.first().with_context(|| format!("nobody has {id}"))?;
-        blocks.push((holder.node, id, holder.status.size()));
-    }
     let mut bounds = FetchConfig::default();
     bounds.bytes_in_flight = WORKER_MEMORY;
 
     let mut counts = HashMap::<Vec<u8>, u64>::new();
-    for (_, block) in node.fetch(blocks, bounds) {
+    for (_, block) in node.fetch_by_id(&ids, bounds)? {
         for word in words(&block?) {
             match counts.get_mut(word) {
                 Some(count) => *count += 1,

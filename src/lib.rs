@@ -43,8 +43,8 @@ pub use block::{
 };
 pub use bytes::Bytes;
 pub use manager::{
-    BlockClient, BlockManager, Config, Error, FetchConfig, Fetcher, Master, NodeStatus, Offline,
-    Online, PutReceipt, PutReport,
+    BlockClient, BlockManager, Config, Error, FetchConfig, FetchStream, Fetcher, Master,
+    NodeStatus, Offline, Online, PutReceipt, PutReport,
 };
 pub use master::LocalMaster;
 pub use net::{

@@ -25,7 +25,7 @@ use crate::printable;
 pub struct BlockId(SmolStr);
 
 /// The form of a [`BlockId`], with its parts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's pattern names its fields")]
 pub enum BlockKind<'a> {
@@ -167,6 +167,14 @@ impl FromStr for BlockId {
     type Err = EmptyBlockName;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
+        Self::new(name)
+    }
+}
+
+impl TryFrom<&str> for BlockId {
+    type Error = EmptyBlockName;
+
+    fn try_from(name: &str) -> Result<Self, EmptyBlockName> {
         Self::new(name)
     }
 }

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
 use crate::printable;
 
 const DISK: u8 = 8;
@@ -190,6 +192,18 @@ impl fmt::Debug for StorageLevel {
     }
 }
 
+impl Serialize for StorageLevel {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for StorageLevel {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -205,6 +219,7 @@ mod tests {
         assert_eq!(valid.len(), 19);
         for level in valid {
             assert_eq!(level.to_string().parse(), Ok(level));
+            assert_eq!(serde_json::from_value(serde_json::json!(level)).ok(), Some(level));
         }
     }
 

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{BlockId, BlockKind};
 
 /// The blocks that a removal applies to.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum BlockSelector {

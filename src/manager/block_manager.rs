@@ -54,7 +54,17 @@ pub enum Offline {}
 
 impl BlockManager<Offline> {
     /// The stores alone.
-    pub fn local(config: StoreConfig) -> Result<Self, Error> {
+    ///
+    /// ```
+    /// use blockwire::{BlockId, BlockManager, StorageLevel};
+    ///
+    /// let (manager, id) = (BlockManager::offline(Default::default())?, BlockId::new("log")?);
+    /// manager.put_stream(&id, &b"a stream of any length"[..], StorageLevel::DISK_ONLY)?;
+    /// let stream = manager.get_local_stream(&id)?.expect("it was just put");
+    /// assert_eq!(std::io::read_to_string(stream)?, "a stream of any length");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn offline(config: StoreConfig) -> Result<Self, Error> {
         let node = Arc::new(Node { store: BlockStore::open(&config)?, cluster: None });
         Ok(Self { node, connections: None, mode: PhantomData })
     }
@@ -62,7 +72,7 @@ impl BlockManager<Offline> {
 
 impl BlockManager<Online> {
     /// Opens the stores, listens, and registers with the master if there is one and it answers.
-    /// If it does not, the node carries on and keeps trying.
+    /// If it does not, the node carries on and keeps trying: see [`is_registered`](Self::is_registered).
     pub fn start(mut config: Config) -> Result<Self, Error> {
         let store = BlockStore::open(&config.store)?;
         // A block that just fits in memory must fit in transit with its framing.
@@ -96,8 +106,15 @@ impl BlockManager<Online> {
         let node = Arc::new(Node { store, cluster });
         connections.set_handler(BlockManagerWorker::new(Arc::clone(&node), connections.sender()));
         // Registering comes last: peers send replicas as soon as the master lists this node.
-        node.cluster.iter().for_each(|cluster| drop(cluster.reported().wait()));
-        Ok(Self { node, connections: Some(connections), mode: PhantomData })
+        let manager = Self { node, connections: Some(connections), mode: PhantomData };
+        manager.is_registered();
+        Ok(manager)
+    }
+
+    /// Whether the master lists this node and all its blocks. If that is in doubt, it asks the
+    /// master first. The cause of a failure is logged.
+    pub fn is_registered(&self) -> bool {
+        self.node.cluster.as_ref().is_some_and(|cluster| cluster.reported().wait().unwrap_or(false))
     }
 
     /// The address at which peers reach this node.
@@ -163,11 +180,27 @@ impl BlockManager<Online> {
     ) -> Fetcher {
         Fetcher::start(Arc::clone(&self.node), self.client(), self.id(), blocks, config)
     }
+
+    /// Like [`fetch`](Self::fetch), with the nodes and sizes that the master knows.
+    pub fn fetch_by_id(&self, ids: &[BlockId], config: FetchConfig) -> Result<Fetcher, Error> {
+        let own = self.id();
+        let nearest = |(holders, id): (Vec<Location>, &BlockId)| {
+            let holder =
+                holders.iter().min_by_key(|holder| (holder.node != own, fastrand::u32(..)));
+            (
+                holder.map_or(own, |holder| holder.node),
+                id.clone(),
+                holder.map_or(0, |holder| holder.status.size()),
+            )
+        };
+        Ok(self.fetch(self.locations(ids)?.into_iter().zip(ids).map(nearest), config))
+    }
 }
 
 impl<Mode> BlockManager<Mode> {
     /// Stores a block here, and on other nodes if the level says so. When it returns, the master
-    /// knows. Blocks are immutable: if the name is taken, nothing changes and the report says so.
+    /// knows. Blocks are immutable: if the name is taken, its bytes stay and the report says so.
+    /// Putting the same bytes again at a higher factor adds the copies that are lacking.
     ///
     /// `data` is kept as it is, so a small slice of a large buffer keeps all of that alive.
     pub fn put(
@@ -252,7 +285,10 @@ impl<Mode> BlockManager<Mode> {
     }
 
     /// A block from this node as a stream, for one that is too large to hold. It is not cached.
-    pub fn get_stream(&self, id: &BlockId) -> Result<Option<impl Read + Send + use<Mode>>, Error> {
+    pub fn get_local_stream(
+        &self,
+        id: &BlockId,
+    ) -> Result<Option<impl Read + Send + use<Mode>>, Error> {
         let open = |found| -> Result<Box<dyn Read + Send>, StoreError> {
             Ok(match found {
                 Found::Memory(content) => Box::new(content.into_bytes(id)?.reader()),

@@ -25,7 +25,8 @@ pub struct Config {
     pub net: NetConfig,
     /// Without a master, the default, a node neither replicates nor finds blocks elsewhere.
     pub master: Option<Master>,
-    /// How often the master hears from an idle node. The default is 1 s.
+    /// How often the master hears from an idle node. The default is 1 s. Keep it well under the
+    /// master's node timeout, or the node and its blocks will seem lost.
     pub heartbeat: Duration,
     /// How long a remote master may take to answer. The default is 5 s.
     pub master_timeout: Duration,

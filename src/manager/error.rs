@@ -6,6 +6,7 @@ use crate::net::{ConnectionManagerId, NetError};
 use crate::store::StoreError;
 use crate::wire::RecordError;
 use crate::wire::control::ControlError;
+use crate::wire::sasl::SecretError;
 
 /// Why a block operation failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -27,17 +28,24 @@ pub enum Error {
     /// A name was empty.
     #[error(transparent)]
     Name(#[from] EmptyBlockName),
+    /// A secret was unusable.
+    #[error(transparent)]
+    Secret(#[from] SecretError),
     /// Nobody has the block. Calls that can say so with `None` do that instead.
     #[error("block {id} not found")]
+    #[non_exhaustive]
     NotFound { id: BlockId },
     /// The block may well exist, but none of the nodes that hold it delivered it.
     #[error("cannot get block {id} from the nodes that hold it: {}", join(.failures))]
+    #[non_exhaustive]
     Unreachable { id: BlockId, failures: Vec<Error> },
     /// A peer's ack is not a block message.
     #[error("{peer} sent a bad reply: {cause}")]
+    #[non_exhaustive]
     BadReply { peer: ConnectionManagerId, cause: RecordError },
     /// A peer does not know blockwire's control messages. Spark has none.
     #[error("{peer} does not answer as a blockwire node: {cause}")]
+    #[non_exhaustive]
     NotANode { peer: ConnectionManagerId, cause: ControlError },
 }
 

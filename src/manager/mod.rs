@@ -14,6 +14,6 @@ pub use block_manager::{BlockManager, Offline, Online};
 pub use client::{BlockClient, PutReceipt};
 pub use config::{Config, Master};
 pub use error::Error;
-pub use fetcher::{FetchConfig, Fetcher};
+pub use fetcher::{FetchConfig, FetchStream, Fetcher};
 pub use node::PutReport;
 pub use protocol::NodeStatus;

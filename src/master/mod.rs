@@ -23,7 +23,9 @@ use crate::wire::control::ControlError;
 
 /// The directory of a cluster. An engine that has a scheduler of its own can implement it there.
 ///
-/// Its methods may block. A [`BlockManager`](crate::BlockManager) calls them on threads of its own.
+/// Its methods may block. A [`BlockManager`](crate::BlockManager) calls them on threads of its own,
+/// and on those of its callers. The easy way to your own is to wrap a [`LocalMaster`], and to look at
+/// the calls that you care about as you pass them on.
 pub trait BlockManagerMaster: Debug + Send + Sync {
     /// Adds a node that holds nothing, forgetting what any earlier node at its address held.
     /// Returns the address under which it is listed.
@@ -108,6 +110,7 @@ pub enum MasterError {
     Net(NetError),
     /// Something else listens at its address.
     #[error("{peer} does not answer as a blockwire master: {cause}")]
+    #[non_exhaustive]
     NotAMaster { peer: ConnectionManagerId, cause: ControlError },
     /// A failure of an engine's own master.
     #[error("the master failed: {0}")]

@@ -10,6 +10,15 @@ use crate::wire::control::{self, ControlError};
 
 /// The client of a [`MasterServer`](super::MasterServer). It registers and reports as the node
 /// that its sender belongs to.
+///
+/// ```
+/// use blockwire::master::{BlockManagerMaster, MasterServer, RemoteMaster};
+/// # let server = MasterServer::start(std::sync::Arc::new(blockwire::LocalMaster::default()), Default::default())?;
+///
+/// let connections = blockwire::ConnectionManager::start(Default::default())?;
+/// assert_eq!(RemoteMaster::new(connections.sender(), server.id()).nodes()?, []);
+/// # Ok::<(), blockwire::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct RemoteMaster {
     sender: MessageSender,

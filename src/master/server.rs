@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use super::BlockManagerMaster;
 use super::protocol::{BLOCKS_PER_CALL, Call, LARGEST_CALL};
 use crate::net::{
-    ConnectionManager, Handler, MessageSender, NetConfig, NetError, Refusal, Request, Responder,
+    ConnectionManager, ConnectionManagerId, Handler, MessageSender, NetConfig, NetError, Refusal,
+    Request, Responder,
 };
 use crate::wire::control::{self, ControlError};
 
@@ -32,7 +33,7 @@ const LONGEST_HOLD: Duration = Duration::from_secs(4);
 /// let server = MasterServer::start(master.clone(), Default::default())?;
 ///
 /// let mut config = Config::default();
-/// config.master = Some(Master::Remote(server.connection_manager().id()));
+/// config.master = Some(Master::Remote(server.id()));
 /// let node = BlockManager::start(config)?;
 /// assert_eq!(master.nodes()?, [node.id()]);
 /// # Ok::<(), blockwire::Error>(())
@@ -58,7 +59,12 @@ impl MasterServer {
         Ok(Self { connections })
     }
 
-    /// Its transport, which has its address and counters.
+    /// The address that nodes are given.
+    pub fn id(&self) -> ConnectionManagerId {
+        self.connections.id()
+    }
+
+    /// Its transport, which has its counters.
     pub fn connection_manager(&self) -> &ConnectionManager {
         &self.connections
     }
@@ -108,7 +114,9 @@ impl Service {
             Err(ControlError::Absent) => {
                 return Err("this is a master, which holds no blocks".into());
             }
-            Err(cause) => return Err(format!("this is a master: {cause}").into()),
+            Err(_) => {
+                return Err("this is a master, not a node, and does not know that request".into());
+            }
             Ok(Call::Register) => control::encode(&master.register(node)?),
             Ok(Call::Unregister) => control::encode(&master.unregister(node)?),
             Ok(Call::Report(blocks)) => {

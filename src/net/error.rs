@@ -17,9 +17,11 @@ use crate::wire::sasl::SaslError;
 pub enum NetError {
     /// The peer could not be dialled, so it has none of the message.
     #[error("cannot connect to {peer}: {cause}")]
+    #[non_exhaustive]
     Connect { peer: ConnectionManagerId, cause: Arc<io::Error> },
     /// A connection with the peer ended before the ack came. The request may have run.
     #[error("lost the connection to {peer}: {cause}{}", loss_hint(*.dialect, *.dialled_back))]
+    #[non_exhaustive]
     ConnectionLost {
         peer: ConnectionManagerId,
         cause: Arc<io::Error>,
@@ -28,18 +30,23 @@ pub enum NetError {
     },
     /// No ack came in time. The request may have run, or may yet.
     #[error("no answer from {peer} within {after:?}{}", if *.dialled_back { "" } else { NEVER_DIALLED_BACK })]
+    #[non_exhaustive]
     Timeout { peer: ConnectionManagerId, after: Duration, dialled_back: bool },
     /// The peer answered that the request failed.
     #[error("{peer} answered with an error: {}", first_line(.text))]
+    #[non_exhaustive]
     Remote { peer: ConnectionManagerId, text: String },
     /// The peer had no room for the request, and did not run it.
     #[error("{peer} is busy: {}", first_line(.text))]
+    #[non_exhaustive]
     Busy { peer: ConnectionManagerId, text: String },
     /// The login failed, so the peer has none of the message.
     #[error("cannot log in to {peer}: {cause}")]
+    #[non_exhaustive]
     Login { peer: ConnectionManagerId, cause: LoginFailure },
     /// The message or its ack is over the size limit.
     #[error("a message of {size} bytes is over the limit of {limit}: split it into smaller ones")]
+    #[non_exhaustive]
     TooLarge { size: u64, limit: usize },
     /// The reader behind a streamed [`Body`](super::Body) failed.
     #[error("cannot read the message to send: {0}")]
@@ -58,14 +65,17 @@ pub enum NetError {
     WaitOnLoop,
     /// The text names no node.
     #[error("cannot use \"{}\" as HOST:PORT: {cause}", printable(.text))]
+    #[non_exhaustive]
     Address { text: String, cause: Arc<io::Error> },
     /// The listener or its threads could not be set up.
     #[error("cannot listen on {addr}: {cause}")]
+    #[non_exhaustive]
     Listen { addr: SocketAddr, cause: Arc<io::Error> },
     /// The address is beyond loopback, with neither a secret nor the `insecure` setting.
     #[error(
         "listening on {addr} would let anyone connect: set a secret, or opt out with `insecure`"
     )]
+    #[non_exhaustive]
     Exposed { addr: SocketAddr },
 }
 

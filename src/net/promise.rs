@@ -97,7 +97,11 @@ impl<T, E: From<NetError>> Promise<T, E> {
     /// Like [`on_complete`](Self::on_complete), but `step` runs on the thread that settles the
     /// promise, which is usually the event loop. That saves two thread switches, and means that it
     /// must never block. A request that it sends fails with `QueueFull` rather than wait for room.
-    pub fn then(self, step: impl FnOnce(Result<T, E>) + Send + 'static) {
+    pub fn on_complete_inline(self, step: impl FnOnce(Result<T, E>) + Send + 'static) {
+        self.then(step);
+    }
+
+    pub(crate) fn then(self, step: impl FnOnce(Result<T, E>) + Send + 'static) {
         let mut state = self.slot.state.lock();
         match mem::replace(&mut *state, State::Open) {
             State::Settled(outcome) => {

@@ -46,7 +46,8 @@ impl BlockStore {
         value_type: Option<ValueType>,
         on_claimed: Option<impl FnOnce()>,
     ) -> Result<Stored, StoreError> {
-        let tier = self.tier(level)?;
+        let tier =
+            Some(self.tier(level)?).filter(|tier| !tier.is_closed()).ok_or(StoreError::Closed)?;
         let mut evicted = Evicted::default();
         let new_bytes = || Ok(Found::Memory(content.clone()));
         let mut index = match self.lock_if_vacant(id, new_bytes)? {

@@ -163,6 +163,6 @@ impl BlockReader {
 
 impl Read for BlockReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.read_into(buffer).map_err(io::Error::other)
+        self.read_into(buffer).map_err(Into::into)
     }
 }

@@ -52,12 +52,13 @@ impl FileGroups {
 /// Streams one map task's output to disk, as a block for each reducer.
 ///
 /// Nothing is visible before [`commit`](Self::commit), and dropping the writer aborts it.
-/// When a map task runs again, its latest commit wins.
+/// When a map task runs again on this node, its latest commit wins. Before it runs again on another
+/// node, remove its blocks or give it a new map id, or readers may get either run's.
 ///
 /// ```
 /// use blockwire::{BlockId, BlockManager};
 ///
-/// let manager = BlockManager::local(Default::default())?;
+/// let manager = BlockManager::offline(Default::default())?;
 /// let mut writer = manager.shuffle_writer(0, 7, 2);
 /// writer.write(1, b"for reducer 1")?;
 /// assert_eq!(writer.commit()?, [0, 13]);

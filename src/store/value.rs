@@ -31,7 +31,7 @@ use crate::block::BlockId;
 ///     }
 /// }
 ///
-/// let manager = BlockManager::local(Default::default())?;
+/// let manager = BlockManager::offline(Default::default())?;
 /// let (id, lines) = (BlockId::rdd(0, 0), Arc::new(Lines(vec!["to be".into()])));
 /// manager.put_value(&id, Arc::clone(&lines), StorageLevel::MEMORY_AND_DISK)?;
 /// assert!(Arc::ptr_eq(&manager.get_value::<Lines>(&id)?.unwrap(), &lines));

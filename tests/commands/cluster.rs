@@ -45,7 +45,7 @@ fn no_acknowledged_block_is_lost_to_a_kill_a_master_restart_or_a_second_kill() {
     let check_all = || {
         let gets: Vec<_> = holders()
             .zip(&blocks)
-            .map(|(holders, block)| client.get_from_any(holders, block))
+            .map(|(holders, block)| client.get_from_any_async(holders, block))
             .collect();
         (0..)
             .zip(gets)

@@ -133,7 +133,7 @@ fn a_read_fails_only_when_every_holder_has_been_tried() {
         lacking
             .client()
             .with_retries(0, Duration::ZERO)
-            .get_from_any(holders.to_vec(), &id("a"))
+            .get_from_any_async(holders.to_vec(), &id("a"))
             .wait()
     };
 
@@ -158,7 +158,7 @@ fn a_streamed_get_gives_the_writer_that_got_the_whole_block() {
         if size > 0 {
             DAMAGES[2](&damaged.file_segment(&block).unwrap().path);
         }
-        let get = asker.client().get_streamed(
+        let get = asker.client().get_streamed_async(
             vec![asker.id(), damaged.id(), good.id()],
             &block,
             Vec::new,
@@ -166,7 +166,11 @@ fn a_streamed_get_gives_the_writer_that_got_the_whole_block() {
         assert!(get.wait().unwrap().unwrap() == bytes);
     }
     assert_eq!(
-        asker.client().get_streamed(vec![good.id()], &id("missing"), Vec::new).wait().unwrap(),
+        asker
+            .client()
+            .get_streamed_async(vec![good.id()], &id("missing"), Vec::new)
+            .wait()
+            .unwrap(),
         None
     );
 }
@@ -179,7 +183,7 @@ fn a_writer_that_fails_fails_its_get_alone() {
         server.put(&block, noise(1, size), StorageLevel::MEMORY_ONLY_SER).unwrap();
         let get = asker
             .client()
-            .get_streamed(vec![server.id()], &block, || std::io::Cursor::new([0; 10]));
+            .get_streamed_async(vec![server.id()], &block, || std::io::Cursor::new([0; 10]));
         assert!(matches!(get.wait(), Err(Error::Net(NetError::Sink(_)))));
         assert!(asker.client().get(server.id(), &block).unwrap().unwrap() == noise(1, size));
     }

@@ -224,7 +224,7 @@ fn nodes_carry_on_without_the_master_and_tell_a_new_one_everything_factors_inclu
         if cfg!(target_os = "linux") { "127.0.7.1:0" } else { "127.0.0.1:0" }.parse().unwrap(),
         PATIENCE,
     );
-    let address = server.connection_manager().id();
+    let address = server.id();
     let join = || {
         node(|config| {
             (config.master, config.heartbeat) =

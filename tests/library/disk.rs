@@ -71,7 +71,10 @@ fn the_directory_is_private_and_goes_at_shutdown() {
     assert_eq!(directory.metadata().unwrap().permissions().mode() & 0o777, 0o700);
 
     manager.shutdown();
-    assert!(matches!(manager.put(&id("b"), "x", DISK), Err(Error::Store(StoreError::Closed))));
+    assert!(matches!(
+        manager.put(&id("b"), "x", StorageLevel::MEMORY_ONLY),
+        Err(Error::Store(StoreError::Closed))
+    ));
     assert_eq!(fs::read_dir(&root).unwrap().count(), 0);
 }
 
@@ -132,7 +135,7 @@ fn a_file_that_is_truncated_while_it_is_read_fails_that_read_alone() {
     ["a", "b"]
         .iter()
         .for_each(|name| drop(manager.put(&id(name), noise(1, 4 * MIB), DISK).unwrap()));
-    let (mut stream, mut start) = (manager.get_stream(&id("a")).unwrap().unwrap(), [0; 7]);
+    let (mut stream, mut start) = (manager.get_local_stream(&id("a")).unwrap().unwrap(), [0; 7]);
     stream.read_exact(&mut start).unwrap();
     DAMAGES[1](&path_of(&manager, "a"));
     assert_mentions(io::copy(&mut stream, &mut io::sink()).unwrap_err(), "truncated");
@@ -146,7 +149,7 @@ fn running_out_of_space_halfway_leaves_nothing_and_the_retry_works() {
     let (manager, root) = store(0, |config| config.disk_quota = Some(3 << 20));
     manager.put(&id("old"), noise(1, 2 * MIB), DISK).unwrap();
     let put = || manager.put_stream(&id("new"), &noise(2, 2 * MIB)[..], DISK);
-    assert!(matches!(put(), Err(Error::Store(StoreError::QuotaExceeded { quota: 0x30_0000 }))));
+    assert!(matches!(put(), Err(Error::Store(StoreError::QuotaExceeded { quota: 0x30_0000, .. }))));
     assert_eq!(files_under(root.path()), [path_of(&manager, "old")]);
     assert!(manager.get(&id("old")).unwrap().unwrap() == noise(1, 2 * MIB));
 
@@ -206,7 +209,7 @@ fn an_unusable_root_is_skipped_unless_it_is_the_only_one() {
 
     let mut config = StoreConfig::default();
     config.local_dirs = vec![file.path().into()];
-    let error = BlockManager::local(config).unwrap_err();
+    let error = BlockManager::offline(config).unwrap_err();
     assert!(
         matches!(&error, Error::Store(StoreError::UnusableRoot { path, .. }) if path == file.path())
     );

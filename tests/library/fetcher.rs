@@ -39,7 +39,8 @@ async fn every_block_has_exactly_one_result_and_failures_stay_their_own() {
         (dead.id(), "stranded"),
     ];
     let (mut fetcher, mut results) = (
-        here.fetch(wanted.map(|(peer, name)| (peer, id(name), 0)), FetchConfig::default()),
+        here.fetch(wanted.map(|(peer, name)| (peer, id(name), 0)), FetchConfig::default())
+            .into_stream(),
         BTreeMap::new(),
     );
     while let Some((block, result)) = fetcher.next_block().await {
@@ -122,5 +123,18 @@ fn a_block_whose_node_is_dead_is_read_here_if_this_node_has_it() {
     assert_eq!(
         reducer.fetch([(dead.id(), id("a"), 1)], FetchConfig::default()).next().unwrap().1.unwrap(),
         "x"
+    );
+}
+
+#[test]
+fn a_block_whose_only_holder_has_left_is_not_found_rather_than_worth_retrying() {
+    let ([mapper, reducer], dead) = (Cluster::new().nodes(), ClosedPort::new());
+    mapper.put(&id("held"), "x", StorageLevel::DISK_ONLY).unwrap();
+    let by_id = reducer.fetch_by_id(&["held", "gone"].map(id), FetchConfig::default()).unwrap();
+    let results = by_id.chain(reducer.fetch([(dead.id(), id("gone"), 1)], FetchConfig::default()));
+    let not_found = results.filter(|(_, result)| !result.as_ref().is_ok_and(|bytes| bytes == "x"));
+    assert_eq!(
+        not_found.map(|(_, result)| result.unwrap_err().to_string()).collect::<Vec<_>>(),
+        ["block gone not found"; 2]
     );
 }

@@ -159,9 +159,7 @@ fn the_master_is_behind_the_same_check() {
     let server = MasterServer::start(std::sync::Arc::new(LocalMaster::default()), config).unwrap();
     let (member, stranger) =
         (connections(with_secret("s3cret")), connections(with_secret("wrong")));
-    let ask = |client: &ConnectionManager| {
-        RemoteMaster::new(client.sender(), server.connection_manager().id()).nodes()
-    };
+    let ask = |client: &ConnectionManager| RemoteMaster::new(client.sender(), server.id()).nodes();
     assert_eq!(ask(&member).unwrap(), []);
     assert_mentions(ask(&stranger).unwrap_err(), "wrong secret");
 }

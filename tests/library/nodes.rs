@@ -40,7 +40,7 @@ pub fn store(
     let (mut config, root) = (StoreConfig::default(), TempDir::new().unwrap());
     (config.memory, config.local_dirs) = (Some(memory as u64), vec![root.path().into()]);
     adjust(&mut config);
-    (BlockManager::local(config).unwrap(), root)
+    (BlockManager::offline(config).unwrap(), root)
 }
 
 /// A value whose encoding waits for the test, which is how a test holds a disk write up or fails it.

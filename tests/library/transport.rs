@@ -108,7 +108,7 @@ fn a_message_over_the_limit_is_refused_before_anything_is_sent() {
         .send_message_reliably_sync(peer.id(), Body::from_reader(io::empty(), 1 << 31))
         .unwrap_err();
     assert!(
-        matches!(error, NetError::TooLarge { size: 0x8000_0000, limit: MAX_MESSAGE_SIZE })
+        matches!(error, NetError::TooLarge { size: 0x8000_0000, limit: MAX_MESSAGE_SIZE, .. })
             && !error.is_retryable()
     );
     assert_eq!(client.stats().connections_dialled, 0);

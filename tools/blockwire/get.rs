@@ -52,13 +52,13 @@ pub fn run(Args { block, output, target, dial }: Args) -> Result<ExitCode> {
         path.as_ref().filter(|path| !fs::metadata(path).is_ok_and(|found| !found.is_file()))
     {
         let (replacement, interrupt) = (Replacement::of(path)?, Interrupt::catch()?);
-        let get = client.get_streamed(holders, &block, move || replacement.clone());
+        let get = client.get_streamed_async(holders, &block, move || replacement.clone());
         // A signal ends the wait, and dropping the connections then removes the partial file.
         let whole = wait_showing(get, None, || Ok(interrupt.check().map(|()| received())?))?;
         return Ok(whole.with_context(not_found)?.persist().map(|()| ExitCode::SUCCESS)?);
     }
     // A pipe cannot take back part of a block, so nothing is written before all of it has come.
-    let bytes = wait_showing(client.get_from_any(holders, &block), None, || Ok(received()))?
+    let bytes = wait_showing(client.get_from_any_async(holders, &block), None, || Ok(received()))?
         .with_context(not_found)?;
     match path {
         Some(path) => fs::write(&path, bytes).with_context(|| format!("cannot write {path:?}"))?,

@@ -74,11 +74,8 @@ fn report(error: anyhow::Error) -> ExitCode {
         Some(blockwire::Error::Net(error)) => Some(error),
         _ => error.downcast_ref(),
     };
-    if let Some(NetError::Exposed { addr }) = net_error {
-        eprintln!(
-            "error: listening on {addr} would let anyone connect: give --secret-file or BLOCKWIRE_SECRET, or opt out with --insecure"
-        );
-        return ExitCode::from(2);
+    if let Some(NetError::Exposed { addr, .. }) = net_error {
+        return report(options::WrongCall::exposed(addr.ip()).into());
     }
     match error.downcast_ref() {
         // With one holder, its own failure says it all.

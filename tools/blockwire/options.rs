@@ -1,7 +1,7 @@
 //! Options that several commands share.
 
 use std::env;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -18,6 +18,14 @@ const SECRET_VARIABLE: &str = "BLOCKWIRE_SECRET";
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct WrongCall(pub String);
+
+impl WrongCall {
+    pub fn exposed(ip: IpAddr) -> Self {
+        Self(format!(
+            "listening on {ip} would let anyone connect: give --secret-file or {SECRET_VARIABLE}, or opt out with --insecure"
+        ))
+    }
+}
 
 #[derive(clap::Args, Debug)]
 pub struct Security {
@@ -52,9 +60,9 @@ impl Security {
 /// How a command talks to nodes.
 #[derive(clap::Args, Debug)]
 pub struct Dial {
-    /// Header layout: 1.0 for Spark 1.0, or 1.1 for Spark 1.1 to 1.5
-    #[arg(long, default_value_t)]
-    pub dialect: Dialect,
+    /// Header layout: 1.0 for Spark 1.0, or 1.1 for Spark 1.1 to 1.5 [default: 1.1, or as recorded]
+    #[arg(long)]
+    pub dialect: Option<Dialect>,
 
     /// How long to wait for an answer while nothing moves
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
@@ -69,8 +77,8 @@ pub struct Dial {
 }
 
 impl Dial {
-    /// The settings of a client that `peer` can dial back.
-    pub fn config(&self, peer: ConnectionManagerId) -> Result<NetConfig> {
+    /// A client that `peer` can dial back.
+    pub fn start(&self, peer: ConnectionManagerId) -> Result<ConnectionManager> {
         let listen = match self.listen {
             Some(listen) => listen,
             None => {
@@ -78,14 +86,10 @@ impl Dial {
             }
         };
         let mut config = self.security.config(listen)?;
-        config.dialect = self.dialect;
+        config.dialect = self.dialect.unwrap_or_default();
         config.ack_timeout = self.timeout;
         config.connect_timeout = config.connect_timeout.min(self.timeout);
-        Ok(config)
-    }
-
-    pub fn start(&self, peer: ConnectionManagerId) -> Result<ConnectionManager> {
-        Ok(ConnectionManager::start(self.config(peer)?)?)
+        Ok(ConnectionManager::start(config)?)
     }
 }
 

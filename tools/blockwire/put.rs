@@ -47,7 +47,7 @@ pub fn run(Args { block, file, node, level, dial }: Args) -> Result<ExitCode> {
 
     let connections = dial.start(node)?;
     let size = source.body().len();
-    let put = BlockClient::new(connections.sender()).put_streamed(
+    let put = BlockClient::new(connections.sender()).put_streamed_async(
         node,
         &block,
         move || source.body(),

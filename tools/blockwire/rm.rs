@@ -51,7 +51,7 @@ pub fn run(Args { blocks, target, dial }: Args) -> Result<ExitCode> {
     let client = BlockClient::new(connections.sender());
     let count = match master {
         Some(master) => client.remove_everywhere(&master, selector.clone())?,
-        None => client.remove(target.node, selector.clone()).wait()?,
+        None => client.remove_async(target.node, selector.clone()).wait()?,
     };
     if let (0, BlockSelector::Block(block)) = (count, selector) {
         bail!("block {block} not found");

@@ -47,10 +47,10 @@ pub fn run(Args { target, json, dial }: Args) -> Result<ExitCode> {
     let answers: Vec<Answer> = match master {
         Some(master) => {
             let asked: Vec<_> =
-                master.nodes()?.into_iter().map(|node| (node, client.status(node))).collect();
+                master.nodes()?.into_iter().map(|node| (node, client.status_async(node))).collect();
             asked.into_iter().map(|(node, status)| (node, status.wait())).collect()
         }
-        None => vec![(target.node, Ok(client.status(target.node).wait()?))],
+        None => vec![(target.node, Ok(client.status_async(target.node).wait()?))],
     };
     let out = &mut io::stdout().lock();
     if json { write_json(out, &answers) } else { write_table(out, &answers) }?;

@@ -81,12 +81,12 @@ impl BlockClient {
         level: StorageLevel,
     ) -> Promise<PutReceipt, Error> {
         let data = data.into();
-        self.put_streamed(peer, id, move || data.clone().into(), level)
+        self.put_streamed_async(peer, id, move || data.clone().into(), level)
     }
 
     /// Like [`put_async`](Self::put_async), for a block that is not in memory. `data` is called for
     /// each attempt, perhaps on the event loop, so it should only set up a [reader](Body::from_reader).
-    pub fn put_streamed(
+    pub fn put_streamed_async(
         &self,
         peer: ConnectionManagerId,
         id: &BlockId,
@@ -114,6 +114,16 @@ impl BlockClient {
     /// a block that is missing or damaged does not fail the others.
     ///
     /// Blocks of 16 KiB or more may share the buffer that they came in.
+    ///
+    /// ```
+    /// # use blockwire::{BlockId, BlockManager, StorageLevel};
+    /// # let node = BlockManager::start(Default::default())?;
+    /// let ids = [BlockId::rdd(0, 0), BlockId::rdd(0, 1)];
+    /// node.put(&ids[1], "x", StorageLevel::DISK_ONLY)?;
+    /// let results = node.client().get_many(node.id(), &ids)?;
+    /// assert!(matches!(results[..], [Ok(None), Ok(Some(_))]));
+    /// # Ok::<(), blockwire::Error>(())
+    /// ```
     pub fn get_many(
         &self,
         peer: ConnectionManagerId,
@@ -136,7 +146,7 @@ impl BlockClient {
 
     /// A block from the first of `holders` that delivers it. `None` means that they all lack it,
     /// and [`Error::Unreachable`] that some could not say.
-    pub fn get_from_any(
+    pub fn get_from_any_async(
         &self,
         holders: Vec<ConnectionManagerId>,
         id: &BlockId,
@@ -153,10 +163,21 @@ impl BlockClient {
         promise
     }
 
-    /// Like [`get_from_any`](Self::get_from_any), for a block that is too large to hold. `open` makes
+    /// Like [`get_from_any_async`](Self::get_from_any_async), for a block that is too large to hold. `open` makes
     /// a writer for each attempt, perhaps on the event loop, so it should only set one up. The promise
     /// is of the writer that got the whole block. The others are dropped.
-    pub fn get_streamed<W: Write + Send + 'static>(
+    ///
+    /// ```
+    /// # use blockwire::{BlockId, BlockManager, Body, StorageLevel};
+    /// # let node = BlockManager::start(Default::default())?;
+    /// let (client, id) = (node.client(), BlockId::new("sevens")?);
+    /// let sevens = || Body::from_reader(std::io::repeat(7), 5 << 20);
+    /// client.put_streamed_async(node.id(), &id, sevens, StorageLevel::DISK_ONLY).wait()?;
+    /// let written = client.get_streamed_async(vec![node.id()], &id, Vec::new).wait()?;
+    /// assert_eq!(written.unwrap().len(), 5 << 20);
+    /// # Ok::<(), blockwire::Error>(())
+    /// ```
+    pub fn get_streamed_async<W: Write + Send + 'static>(
         &self,
         holders: Vec<ConnectionManagerId>,
         id: &BlockId,
@@ -176,7 +197,7 @@ impl BlockClient {
     }
 
     /// Removes blocks from `peer`, and says how many it had.
-    pub fn remove(
+    pub fn remove_async(
         &self,
         peer: ConnectionManagerId,
         blocks: impl Into<BlockSelector>,
@@ -198,14 +219,14 @@ impl BlockClient {
         let removals: Vec<_> = master
             .holders(&blocks)?
             .into_iter()
-            .map(|peer| self.remove(peer, blocks.clone()))
+            .map(|peer| self.remove_async(peer, blocks.clone()))
             .collect();
         let counts: Vec<_> = removals.into_iter().map(Promise::wait).collect();
         counts.into_iter().try_fold(0, |sum: usize, count| Ok(sum.saturating_add(count?)))
     }
 
     /// The counters of `peer`.
-    pub fn status(&self, peer: ConnectionManagerId) -> Promise<NodeStatus, Error> {
+    pub fn status_async(&self, peer: ConnectionManagerId) -> Promise<NodeStatus, Error> {
         self.begin(peer, |resolver| Control { call: NodeCall::Status, resolver })
     }
 

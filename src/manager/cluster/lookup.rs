@@ -39,7 +39,7 @@ impl Cluster {
         let (id, client, (resolver, promise)) =
             (id.clone(), self.client.clone().for_follow_ups(), self.promise());
         self.locate(vec![id.clone()]).then(move |holders| match holders {
-            Ok(holders) => client.get_from_any(holders.concat(), &id).then(|result| {
+            Ok(holders) => client.get_from_any_async(holders.concat(), &id).then(|result| {
                 match (result, local_loss) {
                     (Ok(None), Some(loss)) => resolver.settle(Err(loss)),
                     (result, _) => resolver.settle(result),

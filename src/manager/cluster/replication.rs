@@ -203,7 +203,7 @@ impl Replication {
         for peer in targets {
             let (source, this) = (Arc::clone(&self), Arc::clone(&self));
             let client = self.cluster.replica_client(origin);
-            let put = client.put_streamed(
+            let put = client.put_streamed_async(
                 peer,
                 &self.id,
                 move || (source.data)(),
@@ -259,7 +259,7 @@ impl Drop for Replication {
             let waiting = withdrawals.clone();
             self.cluster
                 .replica_client(Origin::Peer)
-                .remove(peer, &self.id)
+                .remove_async(peer, &self.id)
                 .then(|_| drop(waiting));
         }
     }

@@ -37,8 +37,8 @@ impl Default for FetchConfig {
     }
 }
 
-/// Yields exactly one result for each block, in the order of arrival. It is an iterator, and a
-/// `Stream` for asynchronous code. Dropping it cancels what has not been asked for.
+/// Yields exactly one result for each block, in the order of arrival. It is an iterator, and
+/// [`into_stream`](Self::into_stream) suits asynchronous code. Dropping it cancels what has not been asked for.
 ///
 /// ```
 /// use blockwire::{BlockId, BlockManager, StorageLevel};
@@ -100,7 +100,18 @@ impl Fetcher {
         Self(fetch)
     }
 
-    /// The next result, for asynchronous code that does not use `Stream`.
+    /// The same results, to await.
+    pub fn into_stream(self) -> FetchStream {
+        FetchStream(self)
+    }
+}
+
+/// A [`Fetcher`] as a `Stream`.
+#[derive(Debug)]
+pub struct FetchStream(Fetcher);
+
+impl FetchStream {
+    /// The next result, for code that has no `StreamExt` at hand.
     pub async fn next_block(&mut self) -> Option<(BlockId, Result<Bytes, Error>)> {
         std::future::poll_fn(|context| futures_core::Stream::poll_next(Pin::new(self), context))
             .await
@@ -122,16 +133,17 @@ impl Iterator for Fetcher {
     }
 }
 
-impl futures_core::Stream for Fetcher {
+impl futures_core::Stream for FetchStream {
     type Item = (BlockId, Result<Bytes, Error>);
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Fetched>> {
-        let mut state = self.0.state.lock();
+        let Fetcher(fetch) = &self.0;
+        let mut state = fetch.state.lock();
         if state.must_wait() {
             state.waker = Some(context.waker().clone());
             return Poll::Pending;
         }
-        Poll::Ready(self.0.take(state))
+        Poll::Ready(fetch.take(state))
     }
 }
 
@@ -260,8 +272,12 @@ impl Fetch {
             let Some(fetch) = fetch.upgrade() else { return };
             let (mut answers, mut state) = (holders.map(Vec::into_iter), fetch.state.lock());
             for (mut block, failure) in blocks {
-                let mut untried =
-                    answers.as_mut().ok().and_then(Iterator::next).unwrap_or_default();
+                let listed = answers.as_mut().ok().and_then(Iterator::next);
+                // Once the master has dropped its only holder, asking again cannot help.
+                let is_gone = failure.is_retryable() && listed.as_ref().is_some_and(Vec::is_empty);
+                let failure =
+                    if is_gone { Error::NotFound { id: block.id.clone() } } else { failure };
+                let mut untried = listed.unwrap_or_default();
                 untried.extend(fetch.node.store.describe(&block.id).map(|_| fetch.own_id));
                 untried.retain(|&holder| holder != failed);
                 let failures =

@@ -221,9 +221,9 @@ impl BlockManagerWorker {
                 let (count, reported) = self.node.remove(&blocks);
                 reported.then(move |_| responder.reply(control::encode(&count)));
             }
-            Err(cause) => {
-                responder.answer(Err(format!("this is a node, not a master: {cause}").into()))
-            }
+            Err(_) => responder.answer(Err(
+                "this is a node, not a master: it knows only status and remove".into(),
+            )),
         }
     }
 }

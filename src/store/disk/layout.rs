@@ -34,7 +34,7 @@ impl DiskBlockManager {
         }
         let none_given = || StoreError::UnusableRoot {
             path: PathBuf::new(),
-            cause: io::Error::other("no directory was given").into(),
+            cause: io::Error::other("local_dirs is empty").into(),
         };
         let failure = dirs.is_empty().then(|| errors.pop().unwrap_or_else(none_given));
         errors.iter().for_each(|error| warn!("{error}"));

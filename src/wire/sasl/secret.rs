@@ -11,14 +11,15 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 pub struct Secret(Arc<str>);
 
 /// Why there is no usable [`Secret`].
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum SecretError {
     #[error("the secret is empty")]
     Empty,
     #[error("cannot read the secret file {path:?} as UTF-8 text: {cause}")]
-    Unreadable { path: PathBuf, cause: io::Error },
+    #[non_exhaustive]
+    Unreadable { path: PathBuf, cause: Arc<io::Error> },
 }
 
 /// Spark's password is the secret in Base64, which its releases lay out in two ways.
@@ -41,7 +42,7 @@ impl Secret {
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, SecretError> {
         let path = path.as_ref();
         let text = fs::read_to_string(path)
-            .map_err(|cause| SecretError::Unreadable { path: path.into(), cause })?;
+            .map_err(|cause| SecretError::Unreadable { path: path.into(), cause: cause.into() })?;
         let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
         Self::new(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text))
     }

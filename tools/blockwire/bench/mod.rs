@@ -86,14 +86,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let connections = args.dial.start(args.node)?;
     let client = BlockClient::new(connections.sender());
     // Spark cannot say what its budget is.
-    let budget = match client.status(args.node).wait() {
+    let budget = match client.status_async(args.node).wait() {
         Err(Error::NotANode { .. }) => u64::MAX,
         status => status?.store.memory_budget,
     };
     let run = Run::new(args, client, budget);
     let args = &run.args;
     let measured = if args.op == Op::Put { run.time_puts() } else { run.time_gets() };
-    let _ = run.client.remove(args.node, BlockSelector::Broadcast(run.tag)).wait();
+    let _ = run.client.remove_async(args.node, BlockSelector::Broadcast(run.tag)).wait();
     measured?.write(args, &mut io::stdout().lock())?;
     Ok(ExitCode::SUCCESS)
 }

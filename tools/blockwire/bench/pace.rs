@@ -85,9 +85,11 @@ where
     }
 
     fn chain(self: Arc<Self>, slot: Slot, ended: Sender<Result<()>>) {
-        (self.issue)(slot.number).then(move |outcome| match self.complete(slot, outcome) {
-            Ok(Some(next)) => self.chain(next, ended),
-            last => drop(ended.send(last.map(drop))),
+        (self.issue)(slot.number).on_complete_inline(move |outcome| {
+            match self.complete(slot, outcome) {
+                Ok(Some(next)) => self.chain(next, ended),
+                last => drop(ended.send(last.map(drop))),
+            }
         });
     }
 

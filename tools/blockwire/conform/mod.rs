@@ -22,7 +22,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use blockwire::{ConnectionManagerId, Dialect, NetError};
+use blockwire::{ConnectionManagerId, Dialect};
 
 use self::case::{Case, Needs, Stop};
 use self::node::{NO_SECRET, Node};
@@ -120,7 +120,7 @@ fn test_node(args: &Args, cases: &[&'static Case], out: &mut impl Write) -> Resu
     let local_ip =
         args.node.local_ip_toward().with_context(|| format!("cannot reach {address}"))?;
     let is_guarded = local_ip.is_loopback() || secret.is_some() || args.security.insecure;
-    ensure!(is_guarded, NetError::Exposed { addr: (local_ip, 0).into() });
+    ensure!(is_guarded, WrongCall::exposed(local_ip));
     let reach = || TcpStream::connect_timeout(&address, timeout);
     reach().with_context(|| format!("cannot reach {address}"))?;
     let node =

@@ -12,26 +12,24 @@ pub const DIALECTS: [Dialect; 2] = [Dialect::V1_1, Dialect::V1_0];
 
 /// The dialects in which the node answers.
 pub fn dialects(node: &Node) -> Result<Vec<Dialect>> {
-    let mut reasons = String::new();
-    // A login's first step also shows whether the node has a secret. But a node without one may
-    // close on it, as dialect 1.0 does on any request that it cannot parse.
-    for probe in [answers_hello, answers_request] {
-        let mut spoken = Vec::new();
-        reasons.clear();
-        for dialect in DIALECTS {
-            match probe(&node.for_case(dialect, node.timeout)) {
-                Ok(has_secret) => {
-                    check_secret(&node.for_case(dialect, node.timeout), has_secret)?;
-                    spoken.push(dialect);
-                }
-                Err(stop) => reasons += &format!("\n  dialect {dialect}: {stop}"),
-            }
-        }
-        if !spoken.is_empty() {
-            return Ok(spoken);
+    let (mut spoken, mut reasons) = (Vec::new(), Vec::new());
+    for dialect in DIALECTS {
+        let probe = || node.for_case(dialect, node.timeout);
+        // A login's first step also shows whether the node has a secret. But a node without one may
+        // close on it, as dialect 1.0 does on any request that it cannot parse.
+        match answers_hello(&probe()).or_else(|_| answers_request(&probe())) {
+            Ok(has_secret) => check_secret(&probe(), has_secret).map(|()| spoken.push(dialect))?,
+            Err(stop) => reasons.push(format!("dialect {dialect}: {stop}")),
         }
     }
-    bail!("it answers in neither dialect. Name one with --dialect to run the cases anyway{reasons}")
+    if spoken.is_empty() {
+        bail!(
+            "it answers in neither dialect. Name one with --dialect to run the cases anyway\n  {}",
+            reasons.join("\n  ")
+        );
+    }
+    reasons.iter().for_each(|reason| eprintln!("Not testing {reason}"));
+    Ok(spoken)
 }
 
 fn check_secret(node: &Node, has_secret: bool) -> Result<()> {

@@ -12,13 +12,11 @@ mod seeding;
 mod target;
 
 use std::io::{self, Write};
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Duration;
 
-use anyhow::{Context, Result};
-use blockwire::{ConnectionManager, ConnectionManagerId, Dialect};
+use anyhow::Result;
+use blockwire::ConnectionManagerId;
 
 use self::player::{Player, Tally};
 use self::recording::{Bodies, Recording};
@@ -26,7 +24,7 @@ use self::seeding::Seeds;
 use self::target::Target;
 use crate::capture::{Input, Peer, Rereadable};
 use crate::interrupt::Interrupt;
-use crate::options::{DEFAULT_NODE, Security, parse_listen};
+use crate::options::{DEFAULT_NODE, Dial};
 
 /// Send the requests that a captured node received to a live node, and compare the replies
 #[derive(clap::Args, Debug)]
@@ -53,32 +51,20 @@ pub struct Args {
     #[arg(long, value_name = "FACTOR", value_parser = positive)]
     speed: Option<f64>,
 
-    /// 1.0 for Spark 1.0, or 1.1 for Spark 1.1 to 1.5 [default: as recorded]
-    #[arg(long)]
-    dialect: Option<Dialect>,
-
     /// Also send requests that are not block messages. They go unchanged, with any address in them
     #[arg(long)]
     other_messages: bool,
 
-    /// How long to wait for a reply
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
-    timeout: Duration,
-
-    /// Where to listen for replies [default: a free port at the IP that faces the node]
-    #[arg(long, value_name = "ADDR", value_parser = parse_listen)]
-    listen: Option<SocketAddr>,
-
     #[command(flatten)]
-    security: Security,
+    dial: Dial,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let manager = connect(&args)?;
+    let manager = args.dial.start(args.node)?;
     let file = Rereadable::new(Input::open(&args.capture)?)?;
     let interrupt = Interrupt::catch()?;
     let recording = Recording::open(file, args.recorded, interrupt.clone())?;
-    let dialect = args.dialect.unwrap_or(recording.dialect());
+    let dialect = args.dial.dialect.unwrap_or(recording.dialect());
     let (recorded, count) = (recording.node.address, recording.node.received.block_requests);
     eprintln!(
         "Replaying what {recorded} received (requests: {count}) at {}, in dialect {dialect}",
@@ -99,17 +85,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Err(error) if !is_closed_pipe(&error) => Err(error),
         _ => Ok(ExitCode::from(u8::from(player.tally.differences > 0))),
     }
-}
-
-fn connect(args: &Args) -> Result<ConnectionManager> {
-    let facing = || args.node.local_ip_toward().map(|ip| (ip, 0).into());
-    let listen = args
-        .listen
-        .map_or_else(facing, Ok)
-        .with_context(|| format!("cannot reach {}", args.node))?;
-    let mut config = args.security.config(listen)?;
-    config.ack_timeout = args.timeout;
-    Ok(ConnectionManager::start(config)?)
 }
 
 fn tell(player: &Player) -> Result<()> {

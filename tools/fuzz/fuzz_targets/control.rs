@@ -22,7 +22,7 @@ fuzz_target!(|json: &[u8]| {
     let id = BlockId::new("test_blockwire").unwrap();
     let body =
         encode_records([&Record { kind: control::KIND, id, data: Bytes::copy_from_slice(json) }]);
-    for peer in [NODE.id(), MASTER.connection_manager().id()] {
+    for peer in [NODE.id(), MASTER.id()] {
         let answer = NODE.connection_manager().send_message_reliably_sync(peer, body.clone());
         assert!(matches!(answer, Ok(_) | Err(NetError::Remote { .. })), "{answer:?}");
     }

@@ -54,7 +54,7 @@ fn many_peers() -> Result<()> {
             .map(hear)
             .collect::<Result<Vec<_>>>()
     })?;
-    let traffic = rig.client.status(rig.node).wait()?.traffic;
+    let traffic = rig.client.status_async(rig.node).wait()?.traffic;
     let connections = traffic.sending_connections + traffic.receiving_connections;
     let each = (rig.server.usage().resident_mib()? - before) * 1024.0 / connections as f64;
     println!(
@@ -135,11 +135,11 @@ pub fn soak() -> Result<()> {
             drop(connections);
             killed += 1;
             if killed % 50 == 0 {
-                rig.client.remove(rig.node, BlockSelector::Broadcast(0)).wait()?;
+                rig.client.remove_async(rig.node, BlockSelector::Broadcast(0)).wait()?;
             }
         }
         thread::sleep(3 * SECOND);
-        let traffic = rig.client.status(rig.node).wait()?.traffic;
+        let traffic = rig.client.status_async(rig.node).wait()?.traffic;
         ensure!(
             (traffic.peers, traffic.partial_messages, traffic.queued_reply_bytes) == (1, 0, 0),
             "something is left: {traffic:?}"

@@ -66,7 +66,7 @@ fn store(memory: usize, adjust: impl FnOnce(&mut StoreConfig)) -> Result<BlockMa
     let mut config = StoreConfig::default();
     config.memory = Some(memory as u64);
     adjust(&mut config);
-    Ok(BlockManager::local(config)?)
+    Ok(BlockManager::offline(config)?)
 }
 
 fn cache(memory: usize) -> moka::sync::Cache<BlockId, Bytes> {
