@@ -114,7 +114,9 @@ const NEVER_DIALLED_BACK: &str = ". It accepted the connection but never dialled
 fn loss_hint(dialect: Dialect, dialled_back: bool) -> &'static str {
     match (dialect.has_error_acks(), dialled_back) {
         (true, true) => "",
-        (true, false) => NEVER_DIALLED_BACK,
+        (true, false) => {
+            ". It never dialled back. Likely causes: it requires a secret and was given none, it speaks the other dialect, or a firewall or NAT keeps it from our listening port"
+        }
         (false, true) => {
             ". In dialect 1.0, that is how a node says that a request failed: its log has the cause"
         }

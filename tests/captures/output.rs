@@ -163,3 +163,12 @@ fn a_closed_pipe_ends_it_quietly() {
         assert_eq!((output.status.code(), output.stderr), (Some(0), Vec::new()));
     }
 }
+
+#[test]
+fn the_summary_times_logins_and_names_those_that_never_finished() {
+    let summary = |name| decode(&recording(name), &["--summary"]).exits(0);
+    let finished =
+        summary("1.5-sasl").prints("Slowest logins:").prints("login hello localhost_40277_1  [");
+    assert!(!finished.out.contains("never finished"));
+    summary("1.5-sasl-wrong-secret").prints("Logins never finished: 1");
+}

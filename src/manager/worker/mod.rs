@@ -221,9 +221,8 @@ impl BlockManagerWorker {
                 let (count, reported) = self.node.remove(&blocks);
                 reported.then(move |_| responder.reply(control::encode(&count)));
             }
-            Err(_) => responder.answer(Err(
-                "this is a node, not a master: it knows only status and remove".into(),
-            )),
+            Err(_) => responder
+                .answer(Err("this is a node, not a master, and does not know that request".into())),
         }
     }
 }

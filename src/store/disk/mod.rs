@@ -11,6 +11,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
@@ -41,6 +42,7 @@ pub(super) struct DiskStore {
     quota: Option<u64>,
     used: AtomicU64,
     files_begun: AtomicU64,
+    warned_at: Mutex<Option<Instant>>,
     /// The generation of the file under each block's name. Renames and deletions hold its stripe,
     /// so a slow thread never replaces or deletes the file of a later put.
     owners: [Mutex<HashMap<BlockId, u64>>; 32],
@@ -64,6 +66,7 @@ impl DiskStore {
             quota,
             used: 0.into(),
             files_begun: 0.into(),
+            warned_at: Mutex::default(),
             owners: Default::default(),
         })
     }
@@ -139,6 +142,15 @@ impl DiskStore {
 
     fn owners_of(&self, id: &BlockId) -> MutexGuard<'_, HashMap<BlockId, u64>> {
         self.owners[FixedState::default().hash_one(id) as usize % self.owners.len()].lock()
+    }
+
+    /// A peer hears of its own put's failure, but the operator has to learn that a disk is failing.
+    fn warn_of(&self, error: &StoreError) {
+        let mut warned_at = self.warned_at.lock();
+        if warned_at.is_none_or(|warned| warned.elapsed() > Duration::from_secs(60)) {
+            *warned_at = Some(Instant::now());
+            warn!("{error}");
+        }
     }
 
     fn reserve(&self, bytes: u64) -> Result<(), StoreError> {

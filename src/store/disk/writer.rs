@@ -62,7 +62,8 @@ impl FileWriter {
         });
         self.disk.release(end - self.checksums.len);
         self.file = Some(file).filter(|_| self.stays_open);
-        written.map_err(|cause| StoreError::from_io(&self.path, cause))
+        let written = written.map_err(|cause| StoreError::from_io(&self.path, cause));
+        written.inspect_err(|error| self.disk.warn_of(error))
     }
 
     /// Does all that can run out of space or descriptors, which is making the file of an empty block.

@@ -1,8 +1,10 @@
 //! The figures at the end of a timeline.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::{Duration, UNIX_EPOCH};
 
+use blockwire::wire::sasl::Step;
 use hdrhistogram::Histogram;
 use indicatif::HumanBytes;
 
@@ -13,6 +15,7 @@ use crate::capture::{Census, Content, Message, Nanos};
 const SLOWEST_SHOWN: usize = 5;
 const EXAMPLES_SHOWN: usize = 10;
 const PEERS_SHOWN: usize = 50;
+const OPEN_LOGINS_KEPT: usize = 32_768;
 
 pub struct Summary {
     census: Census,
@@ -22,16 +25,24 @@ pub struct Summary {
     acks_without_request: u64,
     end: Nanos,
     latencies: Histogram<u64>,
-    /// Slowest first.
-    slowest: Vec<(Nanos, Example)>,
+    slowest: Slowest,
+    /// A request is sent only after its connection's login, so a stalled node shows here instead.
+    slowest_logins: Slowest,
+    /// By connection id.
+    open_logins: BTreeMap<String, Example>,
     errors: Examples,
     unanswered: Examples,
 }
 
+#[derive(Clone)]
 struct Example {
     time: Nanos,
     text: String,
 }
+
+/// Slowest first.
+#[derive(Default)]
+struct Slowest(Vec<(Nanos, Example)>);
 
 /// A count, and the first few.
 #[derive(Default)]
@@ -50,7 +61,9 @@ impl Default for Summary {
             acks_without_request: 0,
             end: 0,
             latencies: Histogram::new_with_max(u64::MAX, 3).expect("the bounds are valid"),
-            slowest: Vec::new(),
+            slowest: Slowest::default(),
+            slowest_logins: Slowest::default(),
+            open_logins: BTreeMap::new(),
             errors: Examples::default(),
             unanswered: Examples::default(),
         }
@@ -76,10 +89,23 @@ impl Summary {
         if let Some(exchange) = exchange {
             let latency = exchange.latency();
             self.latencies.saturating_record(latency);
-            let rank = self.slowest.partition_point(|(slower, _)| *slower >= latency);
-            if rank < SLOWEST_SHOWN {
-                self.slowest.truncate(SLOWEST_SHOWN - 1);
-                self.slowest.insert(rank, (latency, Example::of(exchange.request)));
+            self.slowest.add(latency, || Example::of(exchange.request));
+        }
+        if let Content::Login(login) = &message.content {
+            match login.step() {
+                Ok(Step::Hello)
+                    if self.open_logins.len() < OPEN_LOGINS_KEPT
+                        && login.connection_id.len() < 300 =>
+                {
+                    self.open_logins.insert(login.connection_id.clone(), Example::of(message));
+                }
+                Ok(Step::Proof) => {
+                    if let Some(hello) = self.open_logins.remove(&login.connection_id) {
+                        self.slowest_logins
+                            .add(message.finished.saturating_sub(hello.time), || hello);
+                    }
+                }
+                _ => {}
             }
         }
     }
@@ -105,17 +131,21 @@ impl Summary {
         )?;
         writeln!(out, "Time: {} s from {date}", seconds(self.end.saturating_sub(start)))?;
         self.write_peers(out)?;
-        if let Some(&(max, _)) = self.slowest.first() {
+        if let Some(&(max, _)) = self.slowest.0.first() {
             write!(out, "\nLatency:")?;
             for percentile in [50.0, 90.0, 99.0, 99.9] {
                 // The histogram rounds up, which must not pass the exact maximum.
                 let latency = self.latencies.value_at_percentile(percentile).min(max);
                 write!(out, " p{percentile} {},", milliseconds(latency))?;
             }
-            writeln!(out, " max {}\n\nSlowest requests:", milliseconds(max))?;
-            for (latency, example) in &self.slowest {
-                writeln!(out, "{}  [{}]", example.line(start), milliseconds(*latency))?;
-            }
+            writeln!(out, " max {}", milliseconds(max))?;
+        }
+        self.slowest.write(out, "Slowest requests", start)?;
+        self.slowest_logins.write(out, "Slowest logins", start)?;
+        if !self.open_logins.is_empty() {
+            let mut unfinished = Examples::default();
+            self.open_logins.values().for_each(|hello| unfinished.add(|| hello.clone()));
+            unfinished.write(out, "Logins never finished", start)?;
         }
         self.errors.write(out, "Errors", start)?;
         self.unanswered.write(out, "Never answered", start)?;
@@ -162,6 +192,25 @@ impl Example {
 
     fn line(&self, start: Nanos) -> String {
         format!("{:>11}  {}", seconds(self.time.saturating_sub(start)), self.text)
+    }
+}
+
+impl Slowest {
+    fn add(&mut self, took: Nanos, example: impl FnOnce() -> Example) {
+        let rank = self.0.partition_point(|(slower, _)| *slower >= took);
+        if rank < SLOWEST_SHOWN {
+            self.0.truncate(SLOWEST_SHOWN - 1);
+            self.0.insert(rank, (took, example()));
+        }
+    }
+
+    fn write(&self, out: &mut impl Write, title: &str, start: Nanos) -> io::Result<()> {
+        if !self.0.is_empty() {
+            writeln!(out, "\n{title}:")?;
+        }
+        self.0.iter().try_for_each(|(took, example)| {
+            writeln!(out, "{}  [{}]", example.line(start), milliseconds(*took))
+        })
     }
 }
 

@@ -93,7 +93,10 @@ fn tell(player: &Player) -> Result<()> {
         ("Blocks put later, when the recorded node came to have them", player.seeds.late),
         ("Blocks from recorded replies that the node did not store", player.seeds.refused),
         ("Requests sent but not compared, as the capture has no reply", unanswered),
-        ("Control messages skipped", skipped_control),
+        (
+            "Control messages skipped, so a block that was removed may show as a difference",
+            skipped_control,
+        ),
         ("Other messages skipped, which --other-messages sends", skipped_other),
     ];
     for (note, count) in notes.into_iter().filter(|(_, count)| *count > 0) {

@@ -33,7 +33,10 @@ impl Blocks for Store {
     async fn get(&self, r: Request<Key>) -> Result<Response<Data>, Status> {
         Ok(Response::new(Data { data: self.find(r.get_ref())? }))
     }
-    async fn get_local_stream(&self, r: Request<Key>) -> Result<Response<Self::GetStreamStream>, Status> {
+    async fn get_local_stream(
+        &self,
+        r: Request<Key>,
+    ) -> Result<Response<Self::GetStreamStream>, Status> {
         let (b, piece) = (self.find(r.get_ref())?, self.piece);
         let pieces = (0..b.len())
             .step_by(piece)

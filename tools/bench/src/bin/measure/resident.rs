@@ -6,7 +6,9 @@ use blockwire::StorageLevel;
 use crate::rig::*;
 
 pub fn run() -> Result<()> {
-    for (size, depth) in [(8 * KIB, 16), (64 * KIB, 16), (MIB, 8), (10 * MIB, 8), (40 * MIB, 4), (640 * MIB, 1)] {
+    for (size, depth) in
+        [(8 * KIB, 16), (64 * KIB, 16), (MIB, 8), (10 * MIB, 8), (40 * MIB, 4), (640 * MIB, 1)]
+    {
         report(&format!("640 MiB in blocks of {} KiB", size / KIB), |rig| {
             put_and_read_back(rig, &vec![size; 640 * MIB / size], depth)
         })?;
