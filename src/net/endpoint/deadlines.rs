@@ -152,7 +152,7 @@ impl<S: Sockets> Endpoint<S> {
                 (peer.and_then(|peer| self.peers.get(&peer)?.sending), config.stall_timeout);
             self.lose_receiving(key, stalled(limit));
             if let Some(sending) =
-                sending.filter(|_| peer.is_some_and(|peer| self.peers[&peer].receiving.is_empty()))
+                sending.filter(|_| peer.is_some_and(|peer| !self.has_logged_in(peer)))
             {
                 self.lose_sending(sending, stalled(limit));
             }

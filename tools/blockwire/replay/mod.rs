@@ -93,14 +93,16 @@ fn tell(player: &Player) -> Result<()> {
         ("Blocks put later, when the recorded node came to have them", player.seeds.late),
         ("Blocks from recorded replies that the node did not store", player.seeds.refused),
         ("Requests sent but not compared, as the capture has no reply", unanswered),
-        (
-            "Control messages skipped, so a block that was removed may show as a difference",
-            skipped_control,
-        ),
+        ("Control messages skipped", skipped_control),
         ("Other messages skipped, which --other-messages sends", skipped_other),
     ];
     for (note, count) in notes.into_iter().filter(|(_, count)| *count > 0) {
         eprintln!("{note}: {count}");
+    }
+    if skipped_control > 0 && differences > 0 {
+        eprintln!(
+            "A remove is a control message, so a block that the recorded node removed shows as a difference"
+        );
     }
     let took = player.start.map_or(0.0, |(_, started)| started.elapsed().as_secs_f64());
     Ok(writeln!(
