@@ -20,6 +20,7 @@ use crate::wire::{ChunkHeader, Envelope, Piece};
 /// How much of a large request its handler sees before it chooses whether to spool it.
 const PREVIEW_SIZE: usize = 4096;
 
+const LARGEST_LOGIN_STEP: usize = 1024;
 /// Less than this at a time is a trickle, not progress.
 const STRIDE: usize = 32 << 10;
 
@@ -256,16 +257,21 @@ impl Arrivals {
         });
     }
 
+    /// A step of a login is never among them, since it could not be refused and sent again.
     pub fn holdings(&self) -> impl Iterator<Item = Holding> {
-        self.by_id.iter().filter(|(_, arrival)| arrival.charge() > 0).map(|(&id, arrival)| {
-            Holding {
+        let is_login = |header: ChunkHeader| {
+            header.envelope.security && header.total_size <= LARGEST_LOGIN_STEP
+        };
+        self.by_id
+            .iter()
+            .filter(move |(_, arrival)| arrival.charge() > 0 && !is_login(arrival.header))
+            .map(|(&id, arrival)| Holding {
                 id,
                 charge: arrival.charge(),
                 size: arrival.header.total_size,
                 began: arrival.began,
                 last_stride: arrival.last_stride.0,
-            }
-        })
+            })
     }
 
     /// Frees what has come of a message, and discards the rest.

@@ -67,6 +67,8 @@ impl<S: Sockets> Endpoint<S> {
         message_id: i32,
         piece: io::Result<(Parts, Feed)>,
     ) {
+        // The read has used the pool, which must be trimmed even if nothing is written after all.
+        self.note_traffic();
         self.schedule_write(key);
         let Some(connection) = self.sending.get_mut(key) else { return };
         let Some((envelope, _)) = connection.feeds.remove(&message_id) else { return };

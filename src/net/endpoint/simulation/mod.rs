@@ -317,7 +317,7 @@ impl Simulation {
 }
 
 fn run_seeds(weather: Weather) {
-    let range = std::env::var("SIMULATION_SEEDS").unwrap_or_else(|_| "0..150".to_owned());
+    let range = std::env::var("SIMULATION_SEEDS").unwrap_or_else(|_| "0..600".to_owned());
     let (first, end) = range.split_once("..").expect("SIMULATION_SEEDS is FIRST..END");
     for seed in first.parse().unwrap()..end.parse().unwrap() {
         let outcome = std::panic::catch_unwind(|| Simulation::run(seed, weather));
