@@ -33,10 +33,7 @@ impl Blocks for Store {
     async fn get(&self, r: Request<Key>) -> Result<Response<Data>, Status> {
         Ok(Response::new(Data { data: self.find(r.get_ref())? }))
     }
-    async fn get_local_stream(
-        &self,
-        r: Request<Key>,
-    ) -> Result<Response<Self::GetStreamStream>, Status> {
+    async fn get_stream(&self, r: Request<Key>) -> Result<Response<Self::GetStreamStream>, Status> {
         let (b, piece) = (self.find(r.get_ref())?, self.piece);
         let pieces = (0..b.len())
             .step_by(piece)
@@ -55,7 +52,7 @@ async fn fetch(c: &mut BlocksClient<Channel>, id: usize, size: usize, piece: usi
     if piece == 0 || size <= piece {
         return c.get(key).await.unwrap().into_inner().data;
     }
-    let mut pieces = c.get_local_stream(key).await.unwrap().into_inner();
+    let mut pieces = c.get_stream(key).await.unwrap().into_inner();
     let mut whole = Vec::with_capacity(size);
     while let Some(p) = pieces.message().await.unwrap() {
         whole.extend_from_slice(&p.data);

@@ -15,6 +15,8 @@ use crate::Workload;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Contender {
     Blockwire,
+    /// A thread waits for the promises, where the others send from their callbacks or tasks
+    BlockwireWaiting,
     Netty,
     Grpc,
     Redis,
@@ -33,8 +35,20 @@ pub struct Sample {
 
 impl Contender {
     pub fn name(self) -> &'static str {
-        ["blockwire", "Netty", "gRPC", "Redis", "memcached", "raw TCP", "Spark 1.5 NIO"]
-            [self as usize]
+        [
+            "blockwire",
+            "blockwire, waiting",
+            "Netty",
+            "gRPC",
+            "Redis",
+            "memcached",
+            "raw TCP",
+            "Spark 1.5 NIO",
+        ][self as usize]
+    }
+
+    fn is_ours(self) -> bool {
+        matches!(self, Self::Blockwire | Self::BlockwireWaiting)
     }
 
     pub fn can_run(self, workload: &Workload) -> bool {
@@ -63,7 +77,7 @@ impl Contender {
             command.arg(role).args(&numbers).env("DATA", scratch.path().join("blocks"));
             command
         };
-        if workload.op == "getdisk" && self != Self::Blockwire {
+        if workload.op == "getdisk" && !self.is_ours() {
             let mut make = Self::Raw.peer_command();
             make.args(["client", "mkfile"])
                 .args(&numbers[1..])
@@ -72,24 +86,25 @@ impl Contender {
         }
         let (server, address) = match self {
             // Puts evict as they go once they have filled what the other peers cycle through.
-            Self::Blockwire if workload.op == "put" => Process::listening(&mut blockwire(&[
+            _ if self.is_ours() && workload.op == "put" => Process::listening(&mut blockwire(&[
                 "serve",
                 "--listen",
                 "127.0.0.1:0",
                 "--memory",
                 "256m",
             ]))?,
-            Self::Blockwire => {
+            _ if self.is_ours() => {
                 Process::listening(&mut blockwire(&["serve", "--listen", "127.0.0.1:0"]))?
             }
             Self::Redis | Self::Memcached => self.start_key_value_server(scratch.path())?,
             _ => Process::listening(&mut peer("server"))?,
         };
-        let mut client = if self == Self::Blockwire {
+        let mut client = if self.is_ours() {
             blockwire_client(workload, &numbers, address)?
         } else {
             peer("client")
         };
+        client.args((self == Self::BlockwireWaiting).then_some("--wait"));
         let client = Process::spawn(client.env("PORT", address.port().to_string()))?;
         watch(&server, client, seconds)
     }
