@@ -152,7 +152,7 @@ impl BlockManager<Online> {
                 Some(Found::File(mut reader)) => reader
                     .read_all()
                     .map(Some)
-                    .or_else(|e| if reader.is_gone() { Ok(None) } else { Err(e) }),
+                    .or_else(|e| if reader.is_gone() { node.store.get_bytes(&id) } else { Err(e) }),
                 _ => node.store.get_bytes(&id),
             };
             node.or_remote(&id, local).then(|result| resolver.settle(result));

@@ -256,3 +256,14 @@ fn clients_that_never_read_a_disk_block_share_a_bounded_read_ahead_and_give_way(
         node(|_| {}).client().get(server.id(), &id("a")).unwrap().unwrap() == noise(0, 40 * MIB)
     );
 }
+
+#[test]
+fn a_small_get_passes_large_ones_that_have_filled_the_reply_queue() {
+    let (server, mut peer) = (node(|_| {}), Mock::new());
+    server.put(&id("large"), noise(0, 60 * MIB), StorageLevel::MEMORY_ONLY_SER).unwrap();
+    server.put(&id("small"), "x", StorageLevel::MEMORY_ONLY_SER).unwrap();
+    let [.., small] = ["large", "large", "large", "small"]
+        .map(|name| peer.request(server.id(), &encode_records([&Record::get(id(name))])));
+    eventually(|| server.connection_manager().stats().messages_received == 4);
+    assert_eq!(peer.receive().header.envelope.ack_id, small);
+}

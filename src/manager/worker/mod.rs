@@ -23,6 +23,8 @@ use crate::wire::{Dialect, Record, RecordHead, RecordKind, control, decode_recor
 
 /// A larger put could evict so many blocks that the loop would notice.
 const LARGEST_PUT_ON_LOOP: usize = 8 << 20;
+/// A block up to this size is served even while its asker has large ones to read.
+const LARGEST_PASSING_BLOCK: u64 = 64 << 10;
 /// Parsing JSON takes several times its size.
 const LARGEST_CONTROL_MESSAGE: usize = 64 << 10;
 
@@ -47,6 +49,7 @@ impl Handler for BlockManagerWorker {
         let RecordHead { kind, id, data_len } =
             self.sole_record(&request.body, request.body.len())?;
         match kind {
+            RecordKind::Get if request.is_crowded && self.is_large(&id) => None,
             RecordKind::Get => match self.node.store.find_now(&id).ok()? {
                 Some(Found::Memory(Content::Bytes(bytes))) => {
                     Some(Ok(record_body(RecordKind::Got, &id, bytes.into())))
@@ -125,6 +128,13 @@ impl BlockManagerWorker {
 
     fn limits(&self) -> &Limits {
         &self.sender.config().limits
+    }
+
+    fn is_large(&self, id: &BlockId) -> bool {
+        self.node
+            .store
+            .describe(id)
+            .is_some_and(|(_, status)| status.size() > LARGEST_PASSING_BLOCK)
     }
 
     /// The head of the only record in a well-formed message of `size` bytes that begins with `start`.

@@ -22,6 +22,8 @@ use crate::wire::Envelope;
 const BACKLOG_PER_PEER: usize = 8 << 20;
 /// This much is taken from any peer even when others have used the budget up.
 const GUARANTEED_BACKLOG: usize = 8 << 10;
+/// Up to this many queued acks, a small answer may pass the large ones.
+const ACKS_WHILE_CROWDED: usize = 256;
 
 impl<S: Sockets> Endpoint<S> {
     pub(super) fn handle_request(
@@ -33,11 +35,16 @@ impl<S: Sockets> Endpoint<S> {
         let Some(peer) = self.peers.get(&sender).filter(|peer| self.is_serving(peer)) else {
             return;
         };
-        let request = Request { sender, dialect: self.dialect_of(sender), body };
         let may_start = peer.waiting_for_room.is_empty() && self.has_room_for_acks(peer);
-        if may_start && let Some(answer) = self.answer_on_loop(&request) {
+        let mut request =
+            Request { sender, dialect: self.dialect_of(sender), body, is_crowded: !may_start };
+        if (may_start
+            || self.queued_acks(peer) < self.limits().queued_replies.min(ACKS_WHILE_CROWDED))
+            && let Some(answer) = self.answer_on_loop(&request)
+        {
             return self.send_answer(sender, request_id, answer);
         }
+        request.is_crowded = false;
 
         let (charge, limit) = (request.body.len() + MESSAGE_OVERHEAD, self.limits().transit());
         // One that waits for its peer to read may wait long, and cannot be shed meanwhile.
@@ -215,10 +222,15 @@ impl<S: Sockets> Endpoint<S> {
 
         // Refusals do not wait for room. A peer like us never has more requests open than this.
         let most = self.limits().queued_replies.saturating_add(self.limits().pending_requests);
-        if self.sending.get(key).is_some_and(|connection| connection.outbox.queued_acks().0 > most)
-        {
+        if self.peers.get(&peer).is_some_and(|peer| self.queued_acks(peer) > most) {
             self.lose_sending(key, malformed("it keeps asking, and does not read the answers"));
         }
+    }
+
+    fn queued_acks(&self, peer: &Peer) -> usize {
+        peer.sending
+            .and_then(|key| self.sending.get(key))
+            .map_or(0, |connection| connection.outbox.queued_acks().0)
     }
 
     fn has_room_for_acks(&self, peer: &Peer) -> bool {
