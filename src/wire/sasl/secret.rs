@@ -44,7 +44,13 @@ impl Secret {
         let text = fs::read_to_string(path)
             .map_err(|cause| SecretError::Unreadable { path: path.into(), cause: cause.into() })?;
         let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
-        Self::new(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text))
+        let secret = text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text);
+        if secret.ends_with(char::is_whitespace) {
+            log::warn!(
+                "the secret in {path:?} ends in a space or a blank line, which counts as part of it"
+            );
+        }
+        Self::new(secret)
     }
 
     pub(super) fn password(&self, form: PasswordForm) -> Vec<u8> {
