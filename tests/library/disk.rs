@@ -89,7 +89,7 @@ fn no_name_leaves_the_store_or_collides_with_another() {
         "a%2Fb",
         ".",
         "..",
-        ".partial-0",
+        ".partial",
         "nul\0",
         "A",
         "a",
@@ -163,10 +163,10 @@ fn running_out_of_space_halfway_leaves_nothing_and_the_retry_works() {
 fn a_full_disk_has_an_error_of_its_own() {
     let (manager, _root) = store(0, |_| {});
     manager.put(&id("a"), "x", DISK).unwrap();
-    let directory = path_of(&manager, "a").parent().unwrap().to_owned();
+    let directory = path_of(&manager, "a").ancestors().nth(2).unwrap().join(".partial");
     manager.remove(id("a")).unwrap();
     // The next file that is written aside gets this name.
-    std::os::unix::fs::symlink("/dev/full", directory.join(".partial-1")).unwrap();
+    std::os::unix::fs::symlink("/dev/full", directory.join("1")).unwrap();
     assert!(matches!(
         manager.put(&id("a"), "x", DISK),
         Err(Error::Store(StoreError::DiskFull { .. }))

@@ -1,8 +1,7 @@
 //! Which file holds which block, by Spark's placement.
 
-use std::fs::{self, File};
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use log::warn;
 use parking_lot::RwLock;
@@ -50,13 +49,23 @@ impl DiskBlockManager {
         self.directory_of(id.name()).join(file_name(id.name(), generation))
     }
 
-    /// Directories are made on demand, and again if a cleaner took them.
-    pub fn open_for_writing(&self, path: &Path, may_create: bool) -> Result<File, StoreError> {
+    /// Where a file waits for its name. That directory stays nearly empty, which saves half of the
+    /// searches that making and renaming a small file would take among the blocks.
+    pub fn aside_path(&self, id: &BlockId, number: u64) -> PathBuf {
+        let (root, _) = placement(id.name(), self.dirs.len());
+        self.dirs[root].path().join(format!(".partial/{number}"))
+    }
+
+    /// Has `make` put a file at `path`. Directories are made on demand, and again if a cleaner took them.
+    pub fn make_file<T>(
+        &self,
+        path: &Path,
+        make: impl Fn() -> io::Result<T>,
+    ) -> Result<T, StoreError> {
         let is_closed = self.is_closed.read();
         if *is_closed {
             return Err(StoreError::Closed);
         }
-        let open = || File::options().write(true).create(may_create).truncate(false).open(path);
         let make_directories = || {
             self.dirs
                 .iter()
@@ -64,11 +73,11 @@ impl DiskBlockManager {
                 .try_for_each(ScratchDir::restore)?;
             path.parent().map_or(Ok(()), fs::create_dir_all)
         };
-        match open() {
-            Err(cause) if may_create && cause.kind() == io::ErrorKind::NotFound => {
-                make_directories().and_then(|()| open())
+        match make() {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                make_directories().and_then(|()| make())
             }
-            opened => opened,
+            made => made,
         }
         .map_err(|cause| StoreError::from_io(path, cause))
     }

@@ -82,10 +82,10 @@ impl DiskStore {
         writer.commit(id, generation)
     }
 
-    /// Writes beside the block's name, so that a half-written file is never under it.
+    /// Writes aside, so that a half-written file is never under the block's name.
     pub fn writer(self: &Arc<Self>, id: &BlockId) -> FileWriter {
-        let name = format!(".partial-{}", self.files_begun.fetch_add(1, Relaxed));
-        FileWriter::aside(Arc::clone(self), self.layout.directory_of(id.name()).join(name))
+        let number = self.files_begun.fetch_add(1, Relaxed);
+        FileWriter::aside(Arc::clone(self), self.layout.aside_path(id, number))
     }
 
     pub fn shared_file(self: &Arc<Self>, name: &str) -> Arc<SharedFile> {
@@ -124,19 +124,26 @@ impl DiskStore {
         self.layout.is_closed()
     }
 
-    fn move_into_place(&self, aside: &Path, id: &BlockId, generation: u64) -> io::Result<()> {
+    fn move_into_place(
+        &self,
+        aside: &Path,
+        id: &BlockId,
+        generation: u64,
+    ) -> Result<(), StoreError> {
         let mut owners = self.owners_of(id);
         let (path, owner) = (self.layout.path_of(id, generation), owners.get(id).copied());
         if owner > Some(generation) {
-            return fs::remove_file(aside);
+            remove_file(aside);
+            return Ok(());
         }
-        fs::rename(aside, &path)?;
+        self.layout.make_file(&path, || fs::rename(aside, &path))?;
         owners.insert(id.clone(), generation);
         // A name that had to be shortened has another path in each generation.
-        owner
-            .map(|old| self.layout.path_of(id, old))
-            .filter(|old| *old != path)
-            .inspect(|old| remove_file(old));
+        if let Some(old) = owner.map(|old| self.layout.path_of(id, old))
+            && old != path
+        {
+            remove_file(&old);
+        }
         Ok(())
     }
 

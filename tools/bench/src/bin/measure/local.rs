@@ -172,38 +172,48 @@ fn eviction() -> Result<()> {
     Ok(())
 }
 
+/// The GB/s of each of `works` over `count` blocks. They take turns in short batches, because the
+/// cost of a fresh page of the page cache changes severalfold from one second to the next.
+fn in_turns<const N: usize>(
+    count: usize,
+    size: usize,
+    works: [&dyn Fn(usize) -> Result<()>; N],
+) -> Result<[f64; N]> {
+    let (batch, mut spent) = (count.div_ceil(100), [0.0; N]);
+    for (turn, first) in (0..count).step_by(batch).enumerate() {
+        for which in (0..N).map(|place| (place + turn) % N) {
+            spent[which] += seconds(|| (first..count.min(first + batch)).try_for_each(works[which]))?;
+        }
+    }
+    Ok(spent.map(|seconds| (count * size) as f64 / seconds / 1e9))
+}
+
 fn files(size: usize) -> Result<()> {
     let (count, bytes) = ((512 * MIB / size).min(20_000), filled(size));
-    let gb_per_s =
-        |work: &dyn Fn(usize) -> Result<()>| Ok(size as f64 / nanoseconds_each(count, work)?);
-    let ours = |memory, level, is_read| {
-        let store = store(memory, |_| {})?;
-        (count..count + memory / size)
-            .try_for_each(|n| store.put(&name(n), bytes.clone(), level).map(drop))?;
-        let put = gb_per_s(&|n| Ok(store.put(&name(n), bytes.clone(), level).map(drop)?));
-        if is_read { gb_per_s(&|n| expect(store.get(&name(n))?, size)) } else { put }
-    };
-    let plain = |is_read| {
+    let run = || {
+        let (spilling, disk) = (store(size * 4, |_| {})?, store(0, |_| {})?);
         let directory = tempfile::tempdir()?;
-        let write = gb_per_s(&|n| Ok(fs::write(directory.path().join(n.to_string()), &bytes)?));
-        if is_read {
-            gb_per_s(&|n| {
-                expect(Some(fs::read(directory.path().join(n.to_string()))?.into()), size)
-            })
-        } else {
-            write
-        }
+        let path = |n: usize| directory.path().join(n.to_string());
+        let spill = |n| {
+            Ok(spilling.put(&name(n), bytes.clone(), StorageLevel::MEMORY_AND_DISK_SER).map(drop)?)
+        };
+        let put = |n| Ok(disk.put(&name(n), bytes.clone(), StorageLevel::DISK_ONLY).map(drop)?);
+        let write = |n| Ok(fs::write(path(n), &bytes)?);
+        let get = |n| expect(disk.get(&name(n))?, size);
+        let read = |n| expect(Some(fs::read(path(n))?.into()), size);
+
+        // With memory full, each put spills one block.
+        (count..count + 4).try_for_each(spill)?;
+        let [spill, put, write] = in_turns(count, size, [&spill, &put, &write])?;
+        let [get, read] = in_turns(count, size, [&get, &read])?;
+        Ok([100.0 * spill / write, spill, put, write, get, read])
     };
-    let (spill, disk) = (
-        || ours(size * 4, StorageLevel::MEMORY_AND_DISK_SER, false),
-        |is_read| ours(0, StorageLevel::DISK_ONLY, is_read),
-    );
-    let [spill, put, write, get, read] =
-        side_by_side([&spill, &|| disk(false), &|| plain(false), &|| disk(true), &|| plain(true)])?;
+    let runs = (0..5).map(|_| run()).collect::<Result<Vec<_>>>()?;
+    let [share, spill, put, write, get, read] =
+        std::array::from_fn(|which| blockwire_bench::median(runs.iter().map(|run| run[which])));
     println!(
-        "blocks of {} KiB, GB/s: spill {spill:.2} ({:.0}% of plain writes), disk put {put:.2}, plain write {write:.2}, disk get {get:.2}, plain read {read:.2}",
+        "blocks of {} KiB, GB/s: spill {spill:.2} ({share:.0}% of plain writes), disk put {put:.2}, plain write {write:.2}, disk get {get:.2}, plain read {read:.2}",
         size / KIB,
-        100.0 * spill / write
     );
     Ok(())
 }
