@@ -13,7 +13,7 @@ use super::{ChunkHeader, Dialect, Envelope, MAX_MESSAGE_SIZE};
 /// The buffers of one body. Most bodies are a record's head and its data.
 pub(crate) type Parts = SmallVec<[Bytes; 2]>;
 
-/// How long a small message may have to wait for a large one, in bytes.
+/// A small message waits for at most two such chunks of large ones.
 const CHUNK_SIZE: usize = 256 << 10;
 /// A streamed body is asked for more when it has less than this at hand.
 const LOW_WATER: usize = 512 << 10;
@@ -38,6 +38,8 @@ pub struct Outbox {
     advanced: Vec<i32>,
     ack_count: usize,
     ack_bytes: usize,
+    /// What has moved from `ack_bytes` into `staging`, which holds it until it is all written.
+    staged_ack_bytes: usize,
 }
 
 #[derive(Debug)]
@@ -89,6 +91,7 @@ impl Outbox {
             advanced: Vec::new(),
             ack_count: 0,
             ack_bytes: 0,
+            staged_ack_bytes: 0,
         }
     }
 
@@ -122,10 +125,11 @@ impl Outbox {
         if self.staging.len() == 0 {
             return Ok(0);
         }
-        match self.staging.write_to(out)? {
-            0 => Err(io::ErrorKind::WriteZero.into()),
-            written => Ok(written),
+        let written = self.staging.write_to(out)?;
+        if self.staging.len() == 0 {
+            self.staged_ack_bytes = 0;
         }
+        if written == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(written) }
     }
 
     /// Queues a body of `size` bytes that begins with `parts`. The rest is [supplied](Self::supply).
@@ -212,7 +216,7 @@ impl Outbox {
 
     /// The number of queued acks, and their unsent bytes.
     pub(crate) fn queued_acks(&self) -> (usize, usize) {
-        (self.ack_count, self.ack_bytes)
+        (self.ack_count, self.ack_bytes + self.staged_ack_bytes)
     }
 
     /// Frees the buffers that a burst left behind.
@@ -229,7 +233,7 @@ impl Outbox {
         }
     }
 
-    /// One round: the login, a chunk's worth of short messages, and one chunk of a long one.
+    /// One round: the login, a write's worth of short messages, and a chunk or two of long ones.
     fn stage(&mut self) {
         while let Some(mut message) = self.handshakes.pop_front() {
             self.stage_chunk(message.size, &mut message);
@@ -237,21 +241,27 @@ impl Outbox {
         if self.held {
             return;
         }
-        while self.staging.len() < CHUNK_SIZE
+        while !self.staging.is_full()
             && let Some(mut message) = self.short.pop_front()
         {
             self.stage_chunk(message.size, &mut message);
         }
+        self.stage_long_chunk();
+        if self.staging.len() < 2 * CHUNK_SIZE {
+            self.stage_long_chunk();
+        }
+    }
+
+    fn stage_long_chunk(&mut self) {
         let position = self.open.iter().position(|m| m.ready_len > 0);
-        if let Some(mut message) = position.and_then(|at| self.open.remove(at)) {
-            self.stage_chunk(message.next_chunk_size(), &mut message);
-            if !message.envelope.is_ack() {
-                self.advanced.push(message.envelope.id);
-            }
-            match message.unsent {
-                0 => self.open_next(message.size_class()),
-                _ => self.open.push_back(message),
-            }
+        let Some(mut message) = position.and_then(|at| self.open.remove(at)) else { return };
+        self.stage_chunk(message.next_chunk_size(), &mut message);
+        if !message.envelope.is_ack() {
+            self.advanced.push(message.envelope.id);
+        }
+        match message.unsent {
+            0 => self.open_next(message.size_class()),
+            _ => self.open.push_back(message),
         }
     }
 
@@ -276,6 +286,9 @@ impl Outbox {
         message.ready_len -= chunk_size;
         message.unsent -= chunk_size;
         self.count_as_gone(message, chunk_size, message.unsent == 0);
+        if message.envelope.is_ack() {
+            self.staged_ack_bytes += chunk_size;
+        }
     }
 
     fn count_as_gone(&mut self, message: &Outgoing, bytes: usize, finished: bool) {

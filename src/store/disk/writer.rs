@@ -58,10 +58,11 @@ impl FileWriter {
         self.disk.reserve(bytes.len() as u64)?;
         let end = self.checksums.len + bytes.len() as u64;
         preallocate(&file, self.offset + self.checksums.len, bytes.len());
-        // Each span is summed while the write has it in the CPU's cache.
+        // Summing a chunk first brings it into the CPU's cache faster than the kernel's copy would.
         let written = bytes.chunks(4 * SPAN).try_for_each(|chunk| {
-            file.write_all_at(chunk, self.offset + self.checksums.len)
-                .map(|()| self.checksums.extend(chunk))
+            let position = self.offset + self.checksums.len;
+            self.checksums.extend(chunk);
+            file.write_all_at(chunk, position)
         });
         self.disk.release(end - self.checksums.len);
         self.file = Some(file).filter(|_| self.stays_open);

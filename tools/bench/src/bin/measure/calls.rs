@@ -142,30 +142,43 @@ pub fn sizes() -> Result<()> {
 }
 
 pub fn busy_and_idle() -> Result<()> {
+    polling(0)?;
+    polling(thread::available_parallelism()?.get())?;
+    idle()
+}
+
+fn polling(busy_threads: usize) -> Result<()> {
     let mut config = NetConfig::default();
     config.spin = Duration::ZERO;
     let (polling, sleeping) = (Rig::new(&[])?, Rig::with(&["--spin", "0s"], config)?);
     [&polling, &sleeping].iter().try_for_each(|rig| rig.load(BLOCKS, KIB, MEMORY))?;
-    for hogs in [0, thread::available_parallelism()?.get()] {
-        let stop = AtomicBool::new(false);
-        thread::scope(|scope| {
-            (0..hogs).for_each(|_| {
-                drop(scope.spawn(|| {
-                    while !stop.load(Relaxed) {
-                        std::hint::spin_loop()
-                    }
-                }))
+    // On busy cores, a run depends much on where the scheduler happens to put its threads.
+    let rounds = if busy_threads == 0 { 3 } else { 15 };
+    let compare = |depth| {
+        let rate = |rig: &Rig| rig.get_rate(BLOCKS, KIB, depth);
+        let [on, off] = medians_of_rounds(rounds, [&|| rate(&polling), &|| rate(&sleeping)])?;
+        println!(
+            "get 1 KiB, depth {depth}, {busy_threads} busy threads: {on:.0}/s polling, {off:.0}/s not ({:.2}×)",
+            on / off
+        );
+        Ok(())
+    };
+    let stop = AtomicBool::new(false);
+    thread::scope(|scope| {
+        for _ in 0..busy_threads {
+            scope.spawn(|| {
+                while !stop.load(Relaxed) {
+                    std::hint::spin_loop()
+                }
             });
-            let compared = [1, 64].into_iter().try_for_each(|depth| {
-                let [on, off] = side_by_side([&|| polling.get_rate(BLOCKS, KIB, depth), &|| sleeping.get_rate(BLOCKS, KIB, depth)])?;
-                println!("get 1 KiB, depth {depth}, {hogs} busy threads: {on:.0}/s polling, {off:.0}/s not ({:.2}×)", on / off);
-                anyhow::Ok(())
-            });
-            stop.store(true, Relaxed);
-            compared
-        })?;
-    }
+        }
+        let compared = [1, 64].into_iter().try_for_each(compare);
+        stop.store(true, Relaxed);
+        compared
+    })
+}
 
+fn idle() -> Result<()> {
     let rig = Rig::new(&[])?;
     rig.load(4, 32 * MIB, StorageLevel::DISK_ONLY).and_then(|()| rig.get_rate(4, 32 * MIB, 4))?;
     let (usage, pooled) = (rig.server.usage(), || rig.connections.stats().pooled_bytes / MIB);

@@ -182,7 +182,8 @@ fn in_turns<const N: usize>(
     let (batch, mut spent) = (count.div_ceil(100), [0.0; N]);
     for (turn, first) in (0..count).step_by(batch).enumerate() {
         for which in (0..N).map(|place| (place + turn) % N) {
-            spent[which] += seconds(|| (first..count.min(first + batch)).try_for_each(works[which]))?;
+            spent[which] +=
+                seconds(|| (first..count.min(first + batch)).try_for_each(works[which]))?;
         }
     }
     Ok(spent.map(|seconds| (count * size) as f64 / seconds / 1e9))
@@ -195,7 +196,9 @@ fn files(size: usize) -> Result<()> {
         let directory = tempfile::tempdir()?;
         let path = |n: usize| directory.path().join(n.to_string());
         let spill = |n| {
-            Ok(spilling.put(&name(n), bytes.clone(), StorageLevel::MEMORY_AND_DISK_SER).map(drop)?)
+            Ok(spilling
+                .put(&name(n), bytes.clone(), StorageLevel::MEMORY_AND_DISK_SER)
+                .map(drop)?)
         };
         let put = |n| Ok(disk.put(&name(n), bytes.clone(), StorageLevel::DISK_ONLY).map(drop)?);
         let write = |n| Ok(fs::write(path(n), &bytes)?);
