@@ -4,8 +4,10 @@ mod id;
 mod level;
 mod selector;
 mod status;
+mod table;
 
 pub use id::{BlockId, BlockKind, EmptyBlockName};
 pub use level::{LevelError, RawLevel, StorageLevel};
 pub use selector::BlockSelector;
 pub use status::BlockStatus;
+pub(crate) use table::BlockTable;

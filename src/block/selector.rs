@@ -4,7 +4,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{BlockId, BlockKind};
 
-/// The blocks that a removal applies to.
+/// The blocks that a removal applies to. A [`BlockId`] converts into one.
+///
+/// ```
+/// use blockwire::{BlockId, BlockSelector};
+///
+/// assert!(BlockSelector::Broadcast(5).matches(&BlockId::broadcast_piece(5, 0)));
+/// assert!(!BlockSelector::Rdd(5).matches(&BlockId::rdd(6, 5)));
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -22,13 +29,18 @@ pub enum BlockSelector {
 impl BlockSelector {
     /// Whether `id` is among the selected blocks.
     pub fn matches(&self, id: &BlockId) -> bool {
-        match *self {
-            Self::Block(ref block) => block == id,
-            Self::Rdd(rdd) => id.rdd_id() == Some(rdd),
-            Self::Broadcast(wanted) => {
-                matches!(id.kind(), BlockKind::Broadcast { broadcast, .. } if broadcast == wanted)
-            }
-            Self::Shuffle(shuffle) => id.shuffle_id() == Some(shuffle),
+        match self {
+            Self::Block(block) => block == id,
+            family => Self::family_of(id).as_ref() == Some(family),
+        }
+    }
+
+    /// The RDD, broadcast or shuffle that `id` belongs to.
+    pub(super) fn family_of(id: &BlockId) -> Option<Self> {
+        match id.kind() {
+            BlockKind::Rdd { rdd, .. } => Some(Self::Rdd(rdd)),
+            BlockKind::Broadcast { broadcast, .. } => Some(Self::Broadcast(broadcast)),
+            _ => id.shuffle_id().map(Self::Shuffle),
         }
     }
 }

@@ -10,7 +10,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::{BlockReport, Location, Order};
-use crate::block::{BlockId, BlockSelector, BlockStatus};
+use crate::block::{BlockId, BlockSelector, BlockStatus, BlockTable};
 use crate::net::ConnectionManagerId;
 
 const ORDERS_PER_ANSWER: usize = 16_384;
@@ -22,7 +22,7 @@ pub(super) struct Directory {
     index_of: HashMap<ConnectionManagerId, usize>,
     /// No node expires before this.
     next_expiry: Option<Instant>,
-    blocks: HashMap<BlockId, Block>,
+    blocks: BlockTable<Block>,
     /// When to see whether a block still lacks copies. An entry counts only if the block's
     /// `check` is that time.
     checks: BinaryHeap<Reverse<(Instant, BlockId)>>,
@@ -58,7 +58,7 @@ impl Directory {
             nodes: Slab::new(),
             index_of: HashMap::default(),
             next_expiry: None,
-            blocks: HashMap::default(),
+            blocks: BlockTable::default(),
             checks: BinaryHeap::new(),
             waiting_for_nodes: HashSet::default(),
         }
@@ -100,18 +100,24 @@ impl Directory {
         if self.nodes.remove(index).blocks == 0 {
             return;
         }
-        let mut weakened = Vec::new();
-        self.blocks.retain(|id, block| {
+        let (mut weakened, mut lost) = (Vec::new(), Vec::new());
+        for (id, block) in self.blocks.iter_mut() {
             let before = block.holders.len();
             block.holders.retain(|(holder, _)| *holder != index);
-            if (1..before).contains(&block.holders.len()) && block.lacks_copies() {
+            if block.holders.is_empty() {
+                lost.push(id.clone());
+            } else if block.holders.len() < before && block.lacks_copies() {
                 block.repairs_ordered = 0;
                 weakened.push(id.clone());
             }
-            !block.holders.is_empty()
-        });
-        self.waiting_for_nodes.retain(|id| self.blocks.contains_key(id));
-        weakened.into_iter().for_each(|id| self.schedule_check(id, now));
+        }
+        for id in lost {
+            self.blocks.remove(&id);
+            self.waiting_for_nodes.remove(&id);
+        }
+        for id in weakened {
+            self.schedule_check(id, now);
+        }
     }
 
     pub fn report(
@@ -139,10 +145,7 @@ impl Directory {
     }
 
     pub fn holders(&self, selector: &BlockSelector) -> Vec<ConnectionManagerId> {
-        if let BlockSelector::Block(id) = selector {
-            return self.locations(id).into_iter().map(|location| location.node).collect();
-        }
-        let selected = self.blocks.iter().filter(|(id, _)| selector.matches(id));
+        let selected = self.blocks.select(selector);
         let indices: HashSet<_> =
             selected.flat_map(|(_, block)| &block.holders).map(|&(index, _)| index).collect();
         indices.into_iter().map(|index| self.nodes[index].id).collect()
@@ -155,10 +158,12 @@ impl Directory {
     }
 
     fn add_copy(&mut self, index: usize, report: &BlockReport, now: Instant) {
-        let block = self.blocks.entry(report.id.clone()).or_default();
+        let block = self.blocks.get_or_insert_with(&report.id, Block::default);
         let known = block.holders.iter_mut().find(|(holder, _)| *holder == index);
-        let is_new = known.map(|(_, status)| *status = report.status).is_none();
-        if is_new {
+        let is_new = known.is_none();
+        if let Some((_, status)) = known {
+            *status = report.status;
+        } else {
             block.holders.push((index, report.status));
             self.nodes[index].blocks += 1;
         }
@@ -314,6 +319,6 @@ mod tests {
         cluster.report(1, BlockStatus::default(), 1);
         assert_eq!(cluster.pass(100, &[1, 2, 3]), []);
         cluster.report(2, BlockStatus::default(), 1);
-        assert!(cluster.directory.blocks.is_empty());
+        assert!(cluster.directory.blocks.get(&id()).is_none());
     }
 }

@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
 use super::memory::{MemoryStore, Slot};
 use super::{Content, StoreStats, StoredFile, TierStats, ValueType};
-use crate::block::{BlockId, BlockStatus, StorageLevel};
+use crate::block::{BlockId, BlockSelector, BlockStatus, BlockTable, StorageLevel};
 
 pub(super) struct Index {
-    entries: HashMap<BlockId, Entry>,
+    entries: BlockTable<Entry>,
     pub memory: MemoryStore,
     /// Its memory figures are filled in when it is read.
     pub counters: StoreStats,
@@ -42,7 +40,7 @@ impl Index {
     pub fn new(memory_budget: u64) -> Self {
         let memory = MemoryStore::new(memory_budget);
         Self {
-            entries: HashMap::default(),
+            entries: BlockTable::default(),
             memory,
             counters: StoreStats::default(),
             last_generation: 0,
@@ -72,6 +70,11 @@ impl Index {
 
     pub fn iter(&self) -> impl Iterator<Item = (&BlockId, &Entry)> {
         self.entries.iter().filter(|(_, entry)| entry.is_ready())
+    }
+
+    pub fn select(&self, selector: &BlockSelector) -> Vec<BlockId> {
+        let ready = self.entries.select(selector).filter(|(_, entry)| entry.is_ready());
+        ready.map(|(id, _)| id.clone()).collect()
     }
 
     pub fn status(&self, entry: &Entry) -> BlockStatus {
@@ -106,7 +109,7 @@ impl Index {
         let generation = self.last_generation;
         let entry =
             Entry { generation, level, value_type, slot: None, file: None, is_being_cached: false };
-        self.entries.insert(id.clone(), entry);
+        self.entries.get_or_insert_with(id, || entry);
         generation
     }
 
@@ -128,7 +131,7 @@ impl Index {
         let entry = self.entries.get_mut(id)?;
         let content = self.memory.remove(entry.slot.take()?);
         if !entry.is_ready() {
-            self.forget(id);
+            self.entries.remove(id);
         }
         Some(content)
     }
@@ -141,28 +144,20 @@ impl Index {
         }
         file_tier(&mut self.counters, entry.level).subtract(file.len());
         if !entry.is_ready() {
-            self.forget(id);
+            self.entries.remove(id);
         }
         true
     }
 
     /// Returns what must be dropped or deleted outside the lock.
     pub fn remove(&mut self, id: &BlockId) -> Option<(Entry, Option<Content>)> {
-        let entry = self.forget(id)?;
+        let entry = self.entries.remove(id)?;
         entry
             .file
             .iter()
             .for_each(|file| file_tier(&mut self.counters, entry.level).subtract(file.len()));
         let content = entry.slot.map(|slot| self.memory.remove(slot));
         Some((entry, content))
-    }
-
-    /// The table shrinks too, or the budget of a million small blocks would stay spent after they have gone.
-    fn forget(&mut self, id: &BlockId) -> Option<Entry> {
-        if self.entries.capacity() > 4096 && self.entries.len() < self.entries.capacity() / 8 {
-            self.entries.shrink_to_fit();
-        }
-        self.entries.remove(id)
     }
 }
 

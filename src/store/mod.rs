@@ -109,12 +109,7 @@ impl BlockStore {
     /// A put that is still in progress counts as coming after the removal.
     pub fn remove(&self, selector: &BlockSelector) -> usize {
         let mut index = self.index.lock();
-        let ids: Vec<BlockId> = match selector {
-            BlockSelector::Block(id) => index.ready(id).map(|_| id.clone()).into_iter().collect(),
-            _ => {
-                index.iter().map(|(id, _)| id).filter(|id| selector.matches(id)).cloned().collect()
-            }
-        };
+        let ids = index.select(selector);
         let removed: Vec<_> =
             ids.into_iter().filter_map(|id| Some((index.remove(&id)?, id))).collect();
         removed.iter().for_each(|(_, id)| self.note_change(id));

@@ -31,7 +31,7 @@ pub(super) struct FileGroups {
 
 impl FileGroups {
     fn take(&self, disk: &Arc<DiskStore>, shuffle: u32, reducers: u32) -> FileGroup {
-        let idle = self.idle.lock().get_mut(&shuffle).and_then(Vec::pop);
+        let idle = self.idle.lock().entry(shuffle).or_default().pop();
         let mut group = idle.unwrap_or_else(|| FileGroup {
             number: self.made.fetch_add(1, Relaxed),
             files: Vec::new(),
@@ -42,6 +42,13 @@ impl FileGroups {
             );
         }
         group
+    }
+
+    /// The group of a shuffle that was removed meanwhile is not kept, or its files would never go.
+    fn give_back(&self, shuffle: u32, group: FileGroup) {
+        if let Some(idle) = self.idle.lock().get_mut(&shuffle) {
+            idle.push(group);
+        }
     }
 
     pub fn forget(&self, shuffle: u32) {
@@ -204,7 +211,7 @@ impl Drop for ShuffleWriter {
         // The files must be cut back before the next task appends to them.
         self.outputs.clear();
         if let (Some(group), Some(groups)) = (self.group.take(), &self.store.file_groups) {
-            groups.idle.lock().entry(self.shuffle).or_default().push(group);
+            groups.give_back(self.shuffle, group);
         }
     }
 }

@@ -67,3 +67,15 @@ fn a_writer_whose_write_failed_cannot_commit() {
     assert!(matches!(writer.commit(), Err(StoreError::QuotaExceeded { .. })));
     assert_eq!(manager.list(), []);
 }
+
+#[test]
+fn a_task_that_aborts_after_its_shuffle_was_removed_leaves_no_file() {
+    let (manager, root) = store(0, |config| config.consolidate_shuffle_files = true);
+    let mut finished = manager.shuffle_writer(0, 0, 1);
+    finished.write(0, b"output").unwrap();
+    finished.commit().unwrap();
+    let straggler = manager.shuffle_writer(0, 1, 1);
+    manager.remove(BlockSelector::Shuffle(0)).unwrap();
+    straggler.abort();
+    assert_eq!(files_under(root.path()).len(), 0);
+}

@@ -6,8 +6,8 @@ use std::hint::black_box;
 use std::sync::Arc;
 use std::{fs, io, thread};
 
-use anyhow::{Context, Result};
-use blockwire::{BlockId, BlockManager, BlockValue, Bytes, Offline, StorageLevel, StoreConfig};
+use anyhow::{Context, Result, ensure};
+use blockwire::{BlockId, BlockManager, BlockSelector, BlockValue, Bytes, Offline, StorageLevel, StoreConfig};
 
 use crate::rig::*;
 
@@ -169,6 +169,12 @@ fn eviction() -> Result<()> {
         "put that skips a million blocks of its own RDD: {each:.0} ns, with {} evictions",
         store.stats().evictions
     );
+    let each = nanoseconds_each(1000, |n| {
+        store.put(&BlockId::broadcast(n as u64), "", MEMORY)?;
+        ensure!(store.remove(BlockSelector::Broadcast(n as u64))? == 1, "the broadcast stayed");
+        Ok(())
+    })?;
+    println!("put and removal of a broadcast among a million blocks: {each:.0} ns");
     Ok(())
 }
 

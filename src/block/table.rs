@@ -1,0 +1,131 @@
+//! A map by block name that finds the blocks of an RDD, a broadcast or a shuffle without a scan.
+
+use std::hash::Hash;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use super::{BlockId, BlockSelector};
+
+/// Its tables shrink as blocks go, or the memory of a million small blocks would stay spent.
+pub(crate) struct BlockTable<V> {
+    rows: HashMap<BlockId, Row<V>>,
+    families: HashMap<BlockSelector, SmallVec<[BlockId; 1]>>,
+}
+
+struct Row<V> {
+    value: V,
+    /// Where the block is listed in its family, if it has one.
+    position: u32,
+}
+
+impl<V> Default for BlockTable<V> {
+    fn default() -> Self {
+        Self { rows: HashMap::default(), families: HashMap::default() }
+    }
+}
+
+impl<V> BlockTable<V> {
+    pub fn get(&self, id: &BlockId) -> Option<&V> {
+        self.rows.get(id).map(|row| &row.value)
+    }
+
+    pub fn get_mut(&mut self, id: &BlockId) -> Option<&mut V> {
+        self.rows.get_mut(id).map(|row| &mut row.value)
+    }
+
+    pub fn get_or_insert_with(&mut self, id: &BlockId, make: impl FnOnce() -> V) -> &mut V {
+        let new_row = || {
+            let position = BlockSelector::family_of(id).map_or(0, |family| {
+                let members = self.families.entry(family).or_default();
+                members.push(id.clone());
+                members.len() as u32 - 1
+            });
+            Row { value: make(), position }
+        };
+        &mut self.rows.entry(id.clone()).or_insert_with(new_row).value
+    }
+
+    pub fn remove(&mut self, id: &BlockId) -> Option<V> {
+        let Row { value, position } = self.rows.remove(id)?;
+        shrink_if_sparse(&mut self.rows);
+        if let Some(family) = BlockSelector::family_of(id) {
+            self.leave_family(&family, position);
+        }
+        Some(value)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&BlockId, &V)> {
+        self.rows.iter().map(|(id, row)| (id, &row.value))
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (&BlockId, &mut V)> {
+        self.rows.iter_mut().map(|(id, row)| (id, &mut row.value))
+    }
+
+    pub fn select<'a>(
+        &'a self,
+        selector: &'a BlockSelector,
+    ) -> impl Iterator<Item = (&'a BlockId, &'a V)> {
+        let ids = match selector {
+            BlockSelector::Block(id) => std::slice::from_ref(id),
+            family => self.families.get(family).map_or(&[][..], |members| members),
+        };
+        ids.iter().filter_map(|id| Some((id, self.get(id)?)))
+    }
+
+    fn leave_family(&mut self, family: &BlockSelector, position: u32) {
+        let Some(members) = self.families.get_mut(family) else { return };
+        members.swap_remove(position as usize);
+        if let Some(moved) = members.get(position as usize).and_then(|id| self.rows.get_mut(id)) {
+            moved.position = position;
+        }
+        if members.is_empty() {
+            self.families.remove(family);
+            shrink_if_sparse(&mut self.families);
+        } else if members.len() < members.capacity() / 4 {
+            members.shrink_to_fit();
+        }
+    }
+}
+
+fn shrink_if_sparse<K: Eq + Hash, V>(map: &mut HashMap<K, V>) {
+    if map.capacity() > 4096 && map.len() < map.capacity() / 8 {
+        map.shrink_to_fit();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    #[test]
+    fn a_selection_is_what_a_scan_would_find_and_nothing_stays_behind() {
+        let (mut table, mut model) = (BlockTable::default(), BTreeMap::new());
+        let mut random = fastrand::Rng::with_seed(1);
+        for step in 0..20_000 {
+            let (family, member) = (random.u32(..3), random.u32(..12));
+            let ids = [
+                BlockId::rdd(family, member),
+                BlockId::shuffle(family, member, 0),
+                BlockId::broadcast_piece(family.into(), member),
+                BlockId::task_result(member.into()),
+            ];
+            let id = random.choice(ids).unwrap();
+            if random.bool() {
+                let expected = *model.entry(id.clone()).or_insert(step);
+                assert_eq!(*table.get_or_insert_with(&id, || step), expected);
+            } else {
+                assert_eq!(table.remove(&id), model.remove(&id));
+            }
+            let selector = BlockSelector::family_of(&id).unwrap_or(id.into());
+            let mut selected: Vec<_> = table.select(&selector).collect();
+            selected.sort();
+            assert!(selected.into_iter().eq(model.iter().filter(|(id, _)| selector.matches(id))));
+        }
+        assert!(model.keys().all(|id| table.remove(id).is_some()));
+        assert!(table.rows.is_empty() && table.families.is_empty());
+    }
+}
