@@ -6,9 +6,10 @@ use blockwire::{BlockId, BlockManager, Config, Error, FetchConfig, StorageLevel}
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Error> {
-    let (here, there) =
-        (BlockManager::start(Config::default())?, BlockManager::start(Config::default())?);
-    let (client, level) = (here.client(), StorageLevel::MEMORY_AND_DISK_SER);
+    let here = BlockManager::start(Config::default())?;
+    let there = BlockManager::start(Config::default())?;
+    let client = here.client();
+    let level = StorageLevel::MEMORY_AND_DISK_SER;
     let (first, second) = (BlockId::rdd(0, 0), BlockId::rdd(0, 1));
 
     tokio::try_join!(

@@ -167,8 +167,8 @@ impl Worker {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;
-        let (mut output, mut address) =
-            (BufReader::new(process.stdout.take().context("no pipe")?), String::new());
+        let mut output = BufReader::new(process.stdout.take().context("no pipe")?);
+        let mut address = String::new();
         output.read_line(&mut address)?;
         Ok(Self { id: address.trim().parse().context("a worker did not start")?, process, output })
     }

@@ -1,7 +1,6 @@
 //! Buffers for bodies. Large ones are reused, because faulting pages in costs more than filling them.
 
 use std::collections::VecDeque;
-
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -94,7 +93,9 @@ impl BufferPool {
         let mut memory = position.and_then(|at| shelf.buffers.remove(at)).unwrap_or_default();
         shelf.bytes -= memory.0.capacity();
         drop(shelf);
-        memory.0.get_mut(capacity..).into_iter().for_each(pages::release);
+        if let Some(excess) = memory.0.get_mut(capacity..) {
+            pages::release(excess);
+        }
         memory.0.truncate(capacity);
         memory.0.shrink_to(capacity);
         memory
@@ -184,7 +185,8 @@ impl Buffer {
     }
 
     fn touch(&mut self, len: usize) {
-        let (bytes, capacity) = (&mut self.memory.0, capacity_for(self.size));
+        let bytes = &mut self.memory.0;
+        let capacity = capacity_for(self.size);
         if bytes.capacity() < len {
             // Once a body is plainly coming, all its addresses are reserved so that it never moves.
             // Should that fail, it grows like any vector.

@@ -46,8 +46,8 @@ mod linux {
     /// `range` must come from an exclusive borrow. Failure only costs speed or memory.
     pub(super) fn advise(range: Range<*mut u8>, advice: Advice) {
         let page = rustix::param::page_size();
-        let (start, end) =
-            (range.start.addr().next_multiple_of(page), range.end.addr() / page * page);
+        let start = range.start.addr().next_multiple_of(page);
+        let end = range.end.addr() / page * page;
         if start < end {
             // SAFETY: only whole pages inside the exclusively borrowed range are named, so nothing
             // else is affected. They stay mapped, and at most turn to zeros, which are valid bytes.

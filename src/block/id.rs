@@ -148,7 +148,9 @@ fn shuffle_form(parts: &str) -> Option<BlockKind<'static>> {
     let (shuffle, rest) = parts.split_once('_')?;
     let (map, rest) = rest.split_once('_')?;
     let (reduce, ending) = rest.split_at(rest.find('.').unwrap_or(rest.len()));
-    let (shuffle, map, reduce) = (number(shuffle)?, number(map)?, number(reduce)?);
+    let shuffle = number(shuffle)?;
+    let map = number(map)?;
+    let reduce = number(reduce)?;
     match ending {
         "" => Some(BlockKind::Shuffle { shuffle, map, reduce }),
         ".data" => Some(BlockKind::ShuffleData { shuffle, map, reduce }),

@@ -103,7 +103,8 @@ mod tests {
 
     #[test]
     fn a_selection_is_what_a_scan_would_find_and_nothing_stays_behind() {
-        let (mut table, mut model) = (BlockTable::default(), BTreeMap::new());
+        let mut table = BlockTable::default();
+        let mut model = BTreeMap::new();
         let mut random = fastrand::Rng::with_seed(1);
         for step in 0..20_000 {
             let (family, member) = (random.u32(..3), random.u32(..12));

@@ -145,8 +145,9 @@ impl BlockManager<Online> {
             }
             found => found.ok().flatten(),
         };
-        let (id, node, (resolver, promise)) =
-            (id.clone(), Arc::clone(&self.node), sender.promise());
+        let id = id.clone();
+        let node = Arc::clone(&self.node);
+        let (resolver, promise) = sender.promise();
         sender.run_on_worker(move || {
             let local = match found {
                 Some(Found::File(mut reader)) => reader
@@ -246,7 +247,8 @@ impl<Mode> BlockManager<Mode> {
         level: StorageLevel,
     ) -> Result<PutReport, Error> {
         if level.uses_memory() && !level.uses_disk() {
-            let (mut data, enough) = (Vec::new(), self.stats().memory_budget.saturating_add(1));
+            let mut data = Vec::new();
+            let enough = self.stats().memory_budget.saturating_add(1);
             let read = source.by_ref().take(enough).read_to_end(&mut data);
             read.map_err(|cause| StoreError::Encode { id: id.clone(), cause: cause.into() })?;
             return self.put(id, data.into_boxed_slice(), level);
@@ -344,9 +346,15 @@ impl<Mode> BlockManager<Mode> {
 
     /// Leaves the cluster, settles every promise, joins every thread and deletes the node's files.
     pub fn shutdown(&self) {
-        self.node.cluster.iter().for_each(|cluster| cluster.leave());
-        self.connections.iter().for_each(ConnectionManager::shutdown);
-        self.node.cluster.iter().for_each(|cluster| cluster.join_threads());
+        if let Some(cluster) = &self.node.cluster {
+            cluster.leave();
+        }
+        if let Some(connections) = &self.connections {
+            connections.shutdown();
+        }
+        if let Some(cluster) = &self.node.cluster {
+            cluster.join_threads();
+        }
         self.node.store.close();
     }
 }

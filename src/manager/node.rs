@@ -98,11 +98,13 @@ impl Node {
             }
             _ => Promise::settled(Ok(1)),
         });
-        let (id, reported, (resolver, promise)) =
-            (id.clone(), cluster.reported(), cluster.promise());
+        let id = id.clone();
+        let reported = cluster.reported();
+        let (resolver, promise) = cluster.promise();
         copies.then(move |copies| {
             reported.then(move |reported| {
-                resolver.settle(copies.map(|copies| report(&id, copies, reported.unwrap_or(false))))
+                resolver
+                    .settle(copies.map(|copies| report(&id, copies, reported.unwrap_or(false))));
             });
         });
         promise
@@ -113,7 +115,8 @@ impl Node {
         let count = self.store.remove(blocks);
         let Some(cluster) = &self.cluster else { return (count, Promise::settled(Ok(true))) };
         let withdrawn = cluster.withdraw_replicas(blocks);
-        let (reported, (resolver, promise)) = (cluster.reported(), cluster.promise());
+        let reported = cluster.reported();
+        let (resolver, promise) = cluster.promise();
         withdrawn.then(|_| reported.then(|reported| resolver.settle(reported)));
         (count, promise)
     }

@@ -129,9 +129,9 @@ impl Directory {
         let index = *self.index_of.get(&id)?;
         for report in reports {
             if report.status.is_stored() {
-                self.add_copy(index, report, now)
+                self.add_copy(index, report, now);
             } else {
-                self.drop_copy(index, &report.id)
+                self.drop_copy(index, &report.id);
             }
         }
         let node = &mut self.nodes[index];

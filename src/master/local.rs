@@ -41,7 +41,8 @@ impl LocalMaster {
 
     /// Time passes only when somebody asks, so the master needs no thread.
     fn directory(&self) -> (MutexGuard<'_, Directory>, Instant) {
-        let (mut directory, now) = (self.directory.lock(), Instant::now());
+        let mut directory = self.directory.lock();
+        let now = Instant::now();
         directory.advance(now);
         (directory, now)
     }

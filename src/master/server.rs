@@ -84,7 +84,8 @@ struct Warmth {
 
 impl Handler for Service {
     fn handle(&self, request: Request, responder: Responder) {
-        let (mut warmth, now) = (self.warmth.lock(), Instant::now());
+        let mut warmth = self.warmth.lock();
+        let now = Instant::now();
         if now - std::mem::replace(&mut warmth.last_call, now) > SILENCE {
             warmth.warm_at = now + WARM_UP;
         }
@@ -120,14 +121,12 @@ impl Service {
             Ok(Call::Register) => control::encode(&master.register(node)?),
             Ok(Call::Unregister) => control::encode(&master.unregister(node)?),
             Ok(Call::Report(blocks)) => {
-                {
-                    // A full report has more behind it.
-                    if !is_warm && blocks.len() == BLOCKS_PER_CALL {
-                        let mut warmth = self.warmth.lock();
-                        warmth.warm_at = warmth.warm_at.max(Instant::now() + WARM_UP / 10);
-                    }
-                    control::encode(&master.report(node, at_most_one_call(&blocks)?)?)
+                // A full report has more behind it.
+                if !is_warm && blocks.len() == BLOCKS_PER_CALL {
+                    let mut warmth = self.warmth.lock();
+                    warmth.warm_at = warmth.warm_at.max(Instant::now() + WARM_UP / 10);
                 }
+                control::encode(&master.report(node, at_most_one_call(&blocks)?)?)
             }
             Ok(Call::Locations(blocks)) => match master.locations(at_most_one_call(&blocks)?)? {
                 locations if !is_warm && locations.iter().any(Vec::is_empty) => return Ok(None),
@@ -141,7 +140,8 @@ impl Service {
 }
 
 fn at_most_one_call<T>(blocks: &[T]) -> Result<&[T], Refusal> {
-    Some(blocks)
-        .filter(|_| blocks.len() <= BLOCKS_PER_CALL)
-        .ok_or_else(|| format!("a call may name {BLOCKS_PER_CALL} blocks").into())
+    if blocks.len() > BLOCKS_PER_CALL {
+        return Err(format!("a call may name {BLOCKS_PER_CALL} blocks").into());
+    }
+    Ok(blocks)
 }

@@ -49,7 +49,7 @@ impl Body {
     pub fn append(&mut self, more: impl Into<Self>) {
         let more = more.into();
         self.len = self.len.saturating_add(more.len);
-        more.parts.into_iter().for_each(|part| self.parts.push(part));
+        self.parts.extend(more.parts);
     }
 
     /// The size in bytes.

@@ -82,7 +82,9 @@ impl Shared {
         wake: impl Fn() + Send + Sync + 'static,
     ) -> (Arc<Self>, Receiver<Command>) {
         let (commands, receiver) = unbounded();
-        let (gate, stats, asleep) = (Gate::open(), Mutex::default(), AtomicBool::new(false));
+        let gate = Gate::open();
+        let stats = Mutex::default();
+        let asleep = AtomicBool::new(false);
         let pool = BufferPool::new((config.limits.transit() / 4).min(LARGEST_POOL));
         (
             Arc::new(Self { config, gate, pool, stats, commands, wake: Box::new(wake), asleep }),

@@ -100,6 +100,46 @@ pub trait Handler: Send + Sync + 'static {
 
 /// Takes the whole body of a large request as it arrives, on a thread that may wait for a disk.
 /// If the request is cut short or a write fails, it is dropped unfinished.
+///
+/// ```
+/// use std::io::{self, Write};
+/// use blockwire::net::{Body, Handler, Refusal, Request, Responder, Spool};
+///
+/// /// Answers with the size of a request, without ever holding a large one.
+/// struct Measures;
+/// struct Count(usize);
+///
+/// impl Handler for Measures {
+///     fn handle(&self, request: Request, responder: Responder) {
+///         responder.reply(request.body.len().to_string());
+///     }
+///     fn spool(&self, _start: &[u8], _size: usize) -> Result<Option<Box<dyn Spool>>, Refusal> {
+///         Ok(Some(Box::new(Count(0))))
+///     }
+/// }
+///
+/// impl Write for Count {
+///     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+///         self.0 += bytes.len();
+///         Ok(bytes.len())
+///     }
+///     fn flush(&mut self) -> io::Result<()> {
+///         Ok(())
+///     }
+/// }
+///
+/// impl Spool for Count {
+///     fn finish(self: Box<Self>, responder: Responder) {
+///         responder.reply(format!("{} streamed", self.0));
+///     }
+/// }
+///
+/// let manager = blockwire::ConnectionManager::start(Default::default())?;
+/// manager.set_handler(Measures);
+/// let body = Body::from_reader(io::repeat(7), 5_000_000);
+/// assert_eq!(manager.send_message_reliably_sync(manager.id(), body)?, "5000000 streamed");
+/// # Ok::<(), blockwire::NetError>(())
+/// ```
 pub trait Spool: io::Write + Send {
     /// The last byte has been written.
     fn finish(self: Box<Self>, responder: Responder);

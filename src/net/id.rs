@@ -11,6 +11,14 @@ use super::NetError;
 /// The IP and port at which a node listens.
 ///
 /// Parsing looks host names up, so `localhost:7337` and `127.0.0.1:7337` are one peer.
+///
+/// ```
+/// use blockwire::ConnectionManagerId;
+///
+/// let peer: ConnectionManagerId = "127.0.0.1:7337".parse()?;
+/// assert_eq!(peer.addr().port(), 7337);
+/// # Ok::<(), blockwire::NetError>(())
+/// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "SocketAddr")]
 pub struct ConnectionManagerId(SocketAddr);

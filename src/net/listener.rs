@@ -42,7 +42,7 @@ impl Listener {
             match self.socket.accept() {
                 Ok(accepted) => return Some(accepted),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    (self.due, self.failing) = (None, false)
+                    (self.due, self.failing) = (None, false);
                 }
                 Err(error)
                     if matches!(

@@ -10,7 +10,6 @@
 //! The loop alone touches sockets, and it never blocks on anything but `poll`.
 
 mod body;
-
 mod command;
 mod config;
 mod endpoint;

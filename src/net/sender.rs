@@ -14,11 +14,21 @@ use super::{
     Body, ConnectionManagerId, Lent, MessageStatus, NetConfig, NetError, NetStats, Promise,
     Resolver,
 };
-
 use crate::buffer::BufferPool;
 
 /// Sends through a [`ConnectionManager`](super::ConnectionManager). It is cheap to clone and does
 /// not keep the manager running, so a handler may hold one.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let manager = blockwire::ConnectionManager::start(Default::default())?;
+/// manager.on_receive_message(|request| Ok(request.body));
+/// let hasty = manager.sender().with_ack_timeout(Duration::from_secs(5)).non_blocking();
+/// assert_eq!(hasty.send_message_reliably(manager.id(), "echo").wait()?, "echo");
+/// assert_eq!(hasty.send_message_into(manager.id(), "echo", Vec::new()).wait()?, b"echo");
+/// # Ok::<(), blockwire::NetError>(())
+/// ```
 #[derive(Clone)]
 pub struct MessageSender {
     pub(super) shared: Arc<Shared>,
@@ -64,9 +74,10 @@ impl MessageSender {
         body: impl Into<Body>,
         sink: W,
     ) -> Promise<W, NetError> {
-        let ((lent, sink), (resolver, promise)) = (Lent::new(sink), self.promise());
+        let (lent, sink) = Lent::new(sink);
+        let (resolver, promise) = self.promise();
         self.send_then(peer, body.into(), Some(sink), |outcome, _| {
-            resolver.settle(outcome.map(|_| lent.take_back()))
+            resolver.settle(outcome.map(|_| lent.take_back()));
         });
         promise
     }

@@ -44,7 +44,8 @@ impl StoreConfig {
 }
 
 fn available_memory() -> Option<u64> {
-    let (mut system, pid) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);
+    let mut system = System::new().ok()?;
+    let pid = sysinfo::get_current_pid().ok()?;
     system.refresh_memory();
     system.refresh_processes_specifics(
         ProcessesToUpdate::Some(&[pid]),

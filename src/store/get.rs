@@ -4,12 +4,8 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use log::warn;
-use parking_lot::MutexGuard;
 
 use super::disk::SPAN;
-use super::eviction::Evicted;
-use super::memory::{Room, cost};
 use super::{BlockReader, BlockStore, BlockValue, Content, Entry, Index, StoreError};
 use crate::block::{BlockId, StorageLevel};
 use crate::buffer::Buffer;
@@ -22,55 +18,6 @@ pub(crate) enum Found {
 
 /// The answer needs waiting, disk work or the engine's code.
 pub(crate) struct WouldBlock;
-
-impl Found {
-    /// The block's bytes in runs of one length, so that two blocks can be compared run by run.
-    pub(super) fn into_spans(
-        self,
-        id: &BlockId,
-    ) -> Box<dyn Iterator<Item = Result<Bytes, StoreError>>> {
-        match self {
-            Self::File(mut reader) => {
-                Box::new(std::iter::from_fn(move || reader.next_span().transpose()))
-            }
-            Self::Memory(content) => {
-                match content.into_bytes(id) {
-                    Ok(bytes) => {
-                        let starts = (0..bytes.len()).step_by(SPAN);
-                        Box::new(starts.map(move |start| {
-                            Ok(bytes.slice(start..bytes.len().min(start + SPAN)))
-                        }))
-                    }
-                    Err(error) => Box::new([Err(error)].into_iter()),
-                }
-            }
-        }
-    }
-}
-
-/// Reserved memory, and the flag that keeps other readers from caching the same block.
-struct Caching<'a> {
-    store: &'a BlockStore,
-    id: &'a BlockId,
-    generation: u64,
-    cost: u64,
-    content: Option<Content>,
-}
-
-impl Drop for Caching<'_> {
-    fn drop(&mut self) {
-        let mut index = self.store.index.lock();
-        index.memory.release(self.cost);
-        self.store.settled.notify_all();
-        if let Some(entry) = index.current(self.id, self.generation) {
-            entry.is_being_cached = false;
-            if let Some(content) = self.content.take() {
-                index.attach_content(self.id, content);
-                self.store.note_change(self.id);
-            }
-        }
-    }
-}
 
 impl BlockStore {
     pub fn get_bytes(self: &Arc<Self>, id: &BlockId) -> Result<Option<Bytes>, StoreError> {
@@ -225,34 +172,12 @@ impl BlockStore {
             return Ok(found);
         }
     }
-
-    /// Makes room for a block that is only on disk, if that can be done. The read succeeds either way.
-    fn begin_caching<'a>(
-        &'a self,
-        id: &'a BlockId,
-        generation: u64,
-        size: u64,
-    ) -> Option<Caching<'a>> {
-        let (cost, mut evicted) = (cost(id, size), Evicted::default());
-        let mut index = self.index.lock();
-        if !matches!(index.memory.room_for(id, cost), Room::Available) {
-            return None;
-        }
-        index
-            .current(id, generation)
-            .filter(|entry| entry.slot.is_none() && !entry.is_being_cached)?
-            .is_being_cached = true;
-        let victims = index.memory.reserve(id, cost);
-        let outcome = self.evict(&mut index, victims, &mut evicted);
-        drop(index);
-        let caching = Caching { store: self, id, generation, cost, content: None };
-        outcome
-            .inspect_err(|error| warn!("cannot make room in memory for block {id}: {error}"))
-            .ok()
-            .map(|()| caching)
-    }
 }
 
-fn count_read(index: &mut MutexGuard<'_, Index>, is_hit: bool) {
-    *if is_hit { &mut index.counters.hits } else { &mut index.counters.misses } += 1;
+fn count_read(index: &mut Index, is_hit: bool) {
+    if is_hit {
+        index.counters.hits += 1;
+    } else {
+        index.counters.misses += 1;
+    }
 }

@@ -152,10 +152,9 @@ impl Index {
     /// Returns what must be dropped or deleted outside the lock.
     pub fn remove(&mut self, id: &BlockId) -> Option<(Entry, Option<Content>)> {
         let entry = self.entries.remove(id)?;
-        entry
-            .file
-            .iter()
-            .for_each(|file| file_tier(&mut self.counters, entry.level).subtract(file.len()));
+        if let Some(file) = &entry.file {
+            file_tier(&mut self.counters, entry.level).subtract(file.len());
+        }
         let content = entry.slot.map(|slot| self.memory.remove(slot));
         Some((entry, content))
     }

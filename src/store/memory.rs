@@ -157,7 +157,9 @@ impl MemoryStore {
                 self.queue(last_use, list);
             }
         }
-        skipped.inspect(|&(time, list)| self.queue(time, list));
+        if let Some((time, list)) = skipped {
+            self.queue(time, list);
+        }
         victims
     }
 
@@ -191,7 +193,9 @@ impl MemoryStore {
         let newer = std::mem::replace(&mut self.lists[list as usize].oldest, index);
         *self.older_link(newer, list) = index;
         let node = self.node_mut(index);
-        (node.list, node.older, node.newer) = (list, NONE, newer);
+        node.list = list;
+        node.older = NONE;
+        node.newer = newer;
     }
 
     pub fn remove(&mut self, Slot(index): Slot) -> Content {
@@ -200,14 +204,18 @@ impl MemoryStore {
         }
         let node = self.nodes.remove(index as usize);
         self.contents.subtract(node.content.size());
-        self.churn += Some(node.cost()).filter(|&cost| cost < SMALL_BLOCK).unwrap_or(0);
+        if node.cost() < SMALL_BLOCK {
+            self.churn += node.cost();
+        }
         node.content
     }
 
     /// Whether so many small blocks have gone that the allocator may be sitting on their pages.
     pub fn take_churn(&mut self) -> bool {
         let is_much = self.churn > (self.budget / 8).max(8 << 20);
-        self.churn *= u64::from(!is_much);
+        if is_much {
+            self.churn = 0;
+        }
         is_much
     }
 
@@ -233,7 +241,8 @@ impl MemoryStore {
 
     /// Counts a node in its group's list, which is made if need be, and returns that list.
     fn enlist(&mut self, index: u32, time: u64) -> u32 {
-        let (group, cost) = (self.node(index).id.rdd_id(), self.node(index).cost());
+        let group = self.node(index).id.rdd_id();
+        let cost = self.node(index).cost();
         let list = self.list_of.get(&group).copied().unwrap_or_else(|| self.add_list(group, time));
         self.lists[list as usize].cost += cost;
         self.listed += cost;
@@ -257,8 +266,8 @@ impl MemoryStore {
 
     fn delist(&mut self, index: u32) {
         self.unlink(index);
-        let (list, cost) =
-            (std::mem::replace(&mut self.node_mut(index).list, NONE), self.node(index).cost());
+        let list = std::mem::replace(&mut self.node_mut(index).list, NONE);
+        let cost = self.node(index).cost();
         self.lists[list as usize].cost -= cost;
         self.listed -= cost;
     }
@@ -274,7 +283,10 @@ impl MemoryStore {
         *self.newer_link(older, list) = index;
         self.clock += 1;
         let (time, node) = (self.clock, self.node_mut(index));
-        (node.list, node.older, node.newer, node.last_use) = (list, older, NONE, time);
+        node.list = list;
+        node.older = older;
+        node.newer = NONE;
+        node.last_use = time;
     }
 
     /// The link to what is newer than `index`, where `NONE` stands before the oldest node.
@@ -322,8 +334,8 @@ mod tests {
     fn victims_are_those_of_one_plain_list_also_after_uses_removals_and_restores() {
         const CAPACITY: usize = 12;
         let unit = cost(&BlockId::rdd(100, 10_000), 0);
-        let (mut store, mut model) =
-            (MemoryStore::new(CAPACITY as u64 * unit), Vec::<(BlockId, Slot)>::new());
+        let mut store = MemoryStore::new(CAPACITY as u64 * unit);
+        let mut model = Vec::<(BlockId, Slot)>::new();
         let mut random = fastrand::Rng::with_seed(1);
         for number in 10_000..60_000 {
             let rdd =
@@ -362,7 +374,9 @@ mod tests {
             if action == 3 {
                 victims.into_iter().rev().for_each(|slot| store.restore(slot));
             } else {
-                victims.into_iter().for_each(|slot| drop(store.remove(slot)));
+                for slot in victims {
+                    store.remove(slot);
+                }
                 model.retain(|(id, _)| !expected.contains(id));
                 model.push((id.clone(), store.insert(id, Content::Bytes(bytes::Bytes::new()))));
             }

@@ -4,6 +4,8 @@
 //! the engine's code runs under that lock. Whoever lets go of it for such work checks the entry's
 //! generation afterwards.
 
+mod caching;
+mod compare;
 mod config;
 mod disk;
 mod error;
@@ -16,6 +18,7 @@ mod reader;
 mod shuffle;
 mod stats;
 mod value;
+mod writer;
 
 use std::sync::{Arc, OnceLock};
 
@@ -28,13 +31,14 @@ pub use self::error::StoreError;
 pub(crate) use self::get::Found;
 use self::index::{Entry, Index};
 pub use self::put::Prior;
-pub(crate) use self::put::{BlockWriter, Stored};
+pub(crate) use self::put::Stored;
 pub(crate) use self::reader::BlockReader;
 use self::shuffle::FileGroups;
 pub use self::shuffle::ShuffleWriter;
 pub use self::stats::{StoreStats, TierStats};
 pub use self::value::BlockValue;
 pub(crate) use self::value::{Content, ValueType};
+pub(crate) use self::writer::BlockWriter;
 use crate::block::{BlockId, BlockSelector, BlockStatus, StorageLevel};
 
 /// Hears of every block whose status changes.
@@ -112,7 +116,9 @@ impl BlockStore {
         let ids = index.select(selector);
         let removed: Vec<_> =
             ids.into_iter().filter_map(|id| Some((index.remove(&id)?, id))).collect();
-        removed.iter().for_each(|(_, id)| self.note_change(id));
+        for (_, id) in &removed {
+            self.note_change(id);
+        }
         drop(index);
         if let (BlockSelector::Shuffle(shuffle), Some(groups)) = (selector, &self.file_groups) {
             groups.forget(*shuffle);
@@ -148,7 +154,9 @@ impl BlockStore {
         let was_current = self.index.lock().detach_file(id, file);
         if was_current {
             self.note_change(id);
-            self.tier(level).iter().for_each(|tier| tier.delete(id, file));
+            if let Ok(tier) = self.tier(level) {
+                tier.delete(id, file);
+            }
         }
         was_current
     }

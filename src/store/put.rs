@@ -1,12 +1,11 @@
 //! Storing blocks. The first write of a name wins.
 
-use std::io::{self, Read};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::MutexGuard;
 
-use super::disk::FileWriter;
+use super::compare::{Mismatch, have_same_bytes};
 use super::eviction::Evicted;
 use super::memory::{Room, cost};
 use super::{BlockStore, Content, Found, Index, StoreError, StoredFile, ValueType};
@@ -31,7 +30,7 @@ pub(crate) struct Stored {
 }
 
 /// The outcome of trying to begin a put.
-enum Claim<'a> {
+pub(super) enum Claim<'a> {
     Vacant(MutexGuard<'a, Index>),
     Held(Stored),
 }
@@ -46,8 +45,10 @@ impl BlockStore {
         value_type: Option<ValueType>,
         on_claimed: Option<impl FnOnce()>,
     ) -> Result<Stored, StoreError> {
-        let tier =
-            Some(self.tier(level)?).filter(|tier| !tier.is_closed()).ok_or(StoreError::Closed)?;
+        let tier = self.tier(level)?;
+        if tier.is_closed() {
+            return Err(StoreError::Closed);
+        }
         let mut evicted = Evicted::default();
         let new_bytes = || Ok(Found::Memory(content.clone()));
         let mut index = match self.lock_if_vacant(id, new_bytes)? {
@@ -72,7 +73,8 @@ impl BlockStore {
 
     /// Stores a new block if that takes no waiting and no disk work, and otherwise does nothing.
     pub fn put_now(&self, id: &BlockId, bytes: Bytes, level: StorageLevel) -> bool {
-        let (cost, mut index) = (cost(id, bytes.len() as u64), self.index.lock());
+        let cost = cost(id, bytes.len() as u64);
+        let mut index = self.index.lock();
         if !level.uses_memory()
             || index.get(id).is_some()
             || !matches!(index.memory.room_for(id, cost), Room::Available)
@@ -93,19 +95,6 @@ impl BlockStore {
         index.attach_content(id, Content::Bytes(bytes));
         self.note_change(id);
         true
-    }
-
-    /// Begins a block that goes straight to its file. Its name is claimed only when it is finished,
-    /// so a slow source keeps no reader waiting.
-    pub fn writer(
-        self: &Arc<Self>,
-        id: BlockId,
-        level: StorageLevel,
-    ) -> Result<BlockWriter, StoreError> {
-        let mut file = self.tier(level)?.writer(&id);
-        // A peer can begin any number of these, and must not be able to use up our descriptors.
-        file.stays_open = false;
-        Ok(BlockWriter { file, store: Arc::clone(self), id, level })
     }
 
     /// Returns false if the block has to go to its file instead.
@@ -141,7 +130,7 @@ impl BlockStore {
             match outcome {
                 Ok(()) => break,
                 Err(StoreError::Encode { id: victim, .. }) if !unencodable.contains(&victim) => {
-                    unencodable.push(victim)
+                    unencodable.push(victim);
                 }
                 Err(StoreError::Encode { .. }) if level.uses_disk() => return Ok(false),
                 Err(error) => return Err(error),
@@ -162,7 +151,9 @@ impl BlockStore {
         self.note_change(id);
         match outcome {
             Ok(file) => {
-                file.into_iter().for_each(|file| index.attach_file(id, file));
+                if let Some(file) = file {
+                    index.attach_file(id, file);
+                }
                 Ok(index.status_of(id))
             }
             Err(error) => {
@@ -173,7 +164,7 @@ impl BlockStore {
     }
 
     /// Reading the block that is held both compares it and proves that it is still there.
-    fn lock_if_vacant(
+    pub(super) fn lock_if_vacant(
         self: &Arc<Self>,
         id: &BlockId,
         mut new: impl FnMut() -> Result<Found, StoreError>,
@@ -181,7 +172,8 @@ impl BlockStore {
         loop {
             let index = self.lock_when_settled(id);
             let Some(entry) = index.get(id) else { return Ok(Claim::Vacant(index)) };
-            let (status, held) = (index.status(entry), self.peek_entry(&index, id, entry)?);
+            let status = index.status(entry);
+            let held = self.peek_entry(&index, id, entry)?;
             drop(index);
             let prior = match have_same_bytes(id, held, new()?) {
                 Ok(true) => Prior::SameBytes,
@@ -191,73 +183,5 @@ impl BlockStore {
             };
             return Ok(Claim::Held(Stored { prior, status, displaced: Vec::new() }));
         }
-    }
-}
-
-/// Which side of a comparison could not be read.
-enum Mismatch {
-    Held(StoreError),
-    New(StoreError),
-}
-
-fn have_same_bytes(id: &BlockId, held: Found, new: Found) -> Result<bool, Mismatch> {
-    if let (
-        Found::Memory(Content::Value { value: held, .. }),
-        Found::Memory(Content::Value { value: new, .. }),
-    ) = (&held, &new)
-        && Arc::ptr_eq(held, new)
-    {
-        return Ok(true);
-    }
-    let (mut held, mut new) = (held.into_spans(id), new.into_spans(id));
-    let mut is_same = true;
-    loop {
-        let Some(held_span) = held.next().transpose().map_err(Mismatch::Held)? else {
-            return Ok(is_same && new.next().is_none());
-        };
-        // The held block is read to its end even once it differs, in case it is damaged further on.
-        is_same = is_same && new.next().transpose().map_err(Mismatch::New)? == Some(held_span);
-    }
-}
-
-/// A block that is written to its file as it comes. Dropping it unfinished leaves nothing behind.
-pub(crate) struct BlockWriter {
-    store: Arc<BlockStore>,
-    id: BlockId,
-    level: StorageLevel,
-    file: FileWriter,
-}
-
-impl BlockWriter {
-    pub fn write(&mut self, bytes: &[u8]) -> Result<(), StoreError> {
-        self.file.write(bytes)
-    }
-
-    pub fn write_from(&mut self, mut source: impl Read) -> Result<(), StoreError> {
-        let mut buffer = vec![0; 256 << 10];
-        loop {
-            match source.read(&mut buffer) {
-                Ok(0) => return Ok(()),
-                Ok(count) => self.write(&buffer[..count])?,
-                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                Err(cause) => {
-                    return Err(StoreError::Encode { id: self.id.clone(), cause: cause.into() });
-                }
-            }
-        }
-    }
-
-    pub fn finish(self) -> Result<Stored, StoreError> {
-        let Self { store, id, level, file } = self;
-        let new_bytes =
-            || Ok(Found::File(store.reader(&id, level, Arc::new(file.written_so_far()))?));
-        let mut index = match store.lock_if_vacant(&id, new_bytes)? {
-            Claim::Vacant(index) => index,
-            Claim::Held(stored) => return Ok(stored),
-        };
-        let generation = index.claim(&id, level, None);
-        let outcome = MutexGuard::unlocked(&mut index, || file.commit(&id, generation));
-        let status = store.end_put(&mut index, &id, outcome.map(Some))?;
-        Ok(Stored { prior: Prior::Absent, status, displaced: Vec::new() })
     }
 }

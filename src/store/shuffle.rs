@@ -152,33 +152,38 @@ impl ShuffleWriter {
         let claims: Vec<_> = self.outputs.iter().map(claim).collect();
         drop(index);
 
-        let commit =
-            |(Output { id, file, .. }, (replaced, generation)): (Output, &(Option<_>, u64))| {
-                replaced.iter().for_each(|(entry, _)| store.delete_file(&id, entry));
-                (file.commit(&id, *generation), id)
-            };
-        let (files, ids): (Vec<_>, Vec<_>) =
-            self.outputs.drain(..).zip(&claims).map(commit).unzip();
-        let failure = files.iter().find_map(|file| file.as_ref().err()).cloned();
+        let (mut ids, mut files, mut failure) = (Vec::new(), Vec::new(), None);
+        for (Output { id, file, .. }, (replaced, generation)) in self.outputs.drain(..).zip(claims)
+        {
+            if let Some((entry, _)) = replaced {
+                store.delete_file(&id, &entry);
+            }
+            if failure.is_none() {
+                match file.commit(&id, generation) {
+                    Ok(file) => files.push(file),
+                    Err(error) => failure = Some(error),
+                }
+            }
+            ids.push(id);
+        }
         if failure.is_some() {
-            files
-                .iter()
-                .zip(&ids)
-                .for_each(|(file, id)| file.iter().for_each(|file| store.disk.delete(id, file)));
+            for (id, file) in ids.iter().zip(files.drain(..)) {
+                store.disk.delete(id, &file);
+            }
         }
 
+        let sizes = files.iter().map(|file| file.len()).collect();
+        let mut files = files.into_iter();
         let mut index = store.index.lock();
-        let end = |(file, id): (&Result<_, _>, &BlockId)| {
-            store.end_put(
-                &mut index,
-                id,
-                failure.clone().map_or_else(|| file.clone().map(Some), Err),
-            )
-        };
-        let statuses: Vec<_> = files.iter().zip(&ids).map(end).collect();
+        for id in &ids {
+            let outcome = failure.clone().map_or_else(|| Ok(files.next()), Err);
+            let _returned_below = store.end_put(&mut index, id, outcome);
+        }
         drop(index);
-        store.observer.get().inspect(|observer| observer.flush());
-        statuses.into_iter().map(|status| Ok(status?.disk.unwrap_or_default())).collect()
+        if let Some(observer) = store.observer.get() {
+            observer.flush();
+        }
+        failure.map_or(Ok(sizes), Err)
     }
 
     /// Discards what was written. The same as dropping the writer.

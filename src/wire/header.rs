@@ -156,7 +156,9 @@ impl ChunkHeader {
         let dialect = dialect.unwrap_or(if bytes[31] == 0 { Dialect::V1_1 } else { Dialect::V1_0 });
 
         let mut rest = &bytes[8..];
-        let (id, total, chunk) = (rest.get_i32(), rest.get_i32(), rest.get_i32());
+        let id = rest.get_i32();
+        let total = rest.get_i32();
+        let chunk = rest.get_i32();
         let ack_id = rest.get_i32();
         let error = dialect.has_error_acks() && rest.get_u8() != 0;
         let security = rest.get_i32() == 1;

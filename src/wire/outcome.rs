@@ -72,7 +72,8 @@ impl PutResult {
     /// The result in `record`, if it is one.
     pub fn from_record(record: &Record) -> Option<Self> {
         let mut data = (record.kind == Self::KIND).then_some(&record.data[..])?;
-        let (flags, copies) = (data.try_get_i32().ok()?, data.try_get_i32().ok()?);
+        let flags = data.try_get_i32().ok()?;
+        let copies = data.try_get_i32().ok()?;
         Some(Self {
             id: record.id.clone(),
             other_bytes_held: flags & 1 != 0,

@@ -92,7 +92,9 @@ fn hosts_that_share_a_port_and_an_id_are_paired_apart() {
         talk.packets
     };
     let mut late = talk("127.0.0.3:7001", 20);
-    late.iter_mut().for_each(|packet| packet.time += Duration::from_micros(300));
+    for packet in &mut late {
+        packet.time += Duration::from_micros(300);
+    }
     let mut packets = [talk("127.0.0.2:7001", 10), late].concat();
     packets.sort_by_key(|packet| packet.time);
     let messages = decode(&pcap(&packets), &["--json"]).messages();

@@ -23,11 +23,10 @@ type Arrival = (Vec<Record>, Responder);
 
 impl Handler for StandIn {
     fn handle(&self, request: Request, responder: Responder) {
-        match request.body.is_empty() {
-            true => responder.reply(()),
-            false => {
-                self.0.send((decode_records(request.body).flatten().collect(), responder)).unwrap()
-            }
+        if request.body.is_empty() {
+            responder.reply(());
+        } else {
+            self.0.send((decode_records(request.body).flatten().collect(), responder)).unwrap();
         }
     }
 }

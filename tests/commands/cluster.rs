@@ -21,10 +21,8 @@ fn no_acknowledged_block_is_lost_to_a_kill_a_master_restart_or_a_second_kill() {
     let mut nodes =
         [(); 3].map(|()| Daemon::serve(&["--master", &master.address, "--memory", "1m"]));
     let connections = ConnectionManager::start(NetConfig::default()).unwrap();
-    let (client, directory) = (
-        BlockClient::new(connections.sender()),
-        RemoteMaster::new(connections.sender(), master.id()),
-    );
+    let client = BlockClient::new(connections.sender());
+    let directory = RemoteMaster::new(connections.sender(), master.id());
     let blocks: Vec<_> = (0..60).map(BlockId::task_result).collect();
     for (number, block) in blocks.iter().enumerate() {
         let put = client.put(
@@ -83,12 +81,12 @@ fn put_get_status_and_rm_work_through_the_master() {
     assert_eq!(run(&["get", "--master", &master.address, "rdd_1_0"]).ok(), b"abc");
 
     let table = run(&["status", "--master", &master.address]).out;
-    nodes.iter().for_each(|node| {
+    for node in &nodes {
         assert_mentions(
             table.lines().find(|line| line.contains(&node.address)).unwrap(),
             "2 blocks, 6 B",
-        )
-    });
+        );
+    }
     let status: Value =
         serde_json::from_slice(&run(&["status", "--master", &master.address, "--json"]).ok())
             .unwrap();

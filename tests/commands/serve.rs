@@ -64,8 +64,9 @@ fn a_port_in_use_and_an_unusable_directory_are_named() {
 
 #[test]
 fn the_log_names_a_bad_peer_and_the_cause_and_escapes_its_text() {
-    let (node, mut browser, mut peer) =
-        (Daemon::serve(&[]), Mock::new(), Mock::speaking(blockwire::Dialect::V1_0));
+    let node = Daemon::serve(&[]);
+    let mut browser = Mock::new();
+    let mut peer = Mock::speaking(blockwire::Dialect::V1_0);
     browser.write(node.id(), b"GET /\x1b[2J HTTP/1.0\r\n\r\n");
     expect_closed(browser.connection(node.id()));
     let from = browser.connection(node.id()).local_addr().unwrap();
@@ -119,7 +120,7 @@ fn running_out_of_descriptors_neither_ends_the_node_nor_strands_waiting_clients(
 
     drop(idle);
     (0..10_000).for_each(|_| {
-        assert!(peer.call_with(node.id(), &[Record::get(id("a"))]).body.ends_with(b"x"))
+        assert!(peer.call_with(node.id(), &[Record::get(id("a"))]).body.ends_with(b"x"));
     });
     eventually(|| descriptors() == baseline);
     assert!(node.log().lines().count() < 10, "{}", node.log());

@@ -80,7 +80,7 @@ fn many_missing_blocks_take_few_round_trips_in_either_dialect() {
     let server = node(|_| {});
     let ids: Vec<_> = (0..5000).map(|n| BlockId::rdd(0, n)).collect();
     ids.iter().step_by(2).for_each(|id| {
-        drop(server.put(id, id.name().to_owned(), StorageLevel::MEMORY_ONLY_SER).unwrap())
+        drop(server.put(id, id.name().to_owned(), StorageLevel::MEMORY_ONLY_SER).unwrap());
     });
     for dialect in [Dialect::V1_0, Dialect::V1_1] {
         let connections = connections(|config| config.dialect = dialect);
@@ -98,8 +98,8 @@ fn many_missing_blocks_take_few_round_trips_in_either_dialect() {
 
 #[test]
 fn a_missing_shuffle_block_does_not_fail_its_batch_in_dialect_1_0() {
-    let (server, connections) =
-        (node(|_| {}), connections(|config| config.dialect = Dialect::V1_0));
+    let server = node(|_| {});
+    let connections = connections(|config| config.dialect = Dialect::V1_0);
     server.put(&id("shuffle_0_0_1"), "x", StorageLevel::DISK_ONLY).unwrap();
     let results = BlockClient::new(connections.sender())
         .get_many(server.id(), &["shuffle_0_0_0", "shuffle_0_0_1"].map(id));
@@ -125,8 +125,10 @@ fn a_get_is_retried_a_bounded_number_of_times_and_reaches_a_node_that_listens_la
 
 #[test]
 fn a_read_fails_only_when_every_holder_has_been_tried() {
-    let (good, lacking, closed, failing) =
-        (node(|_| {}), node(|_| {}), ClosedPort::new(), connections(|_| {}));
+    let good = node(|_| {});
+    let lacking = node(|_| {});
+    let closed = ClosedPort::new();
+    let failing = connections(|_| {});
     good.put(&id("a"), "x", StorageLevel::MEMORY_ONLY_SER).unwrap();
     failing.on_receive_message(|_| Err::<(), _>("broken".into()));
     let get = |holders: &[_]| {
@@ -152,9 +154,9 @@ fn a_streamed_get_gives_the_writer_that_got_the_whole_block() {
     let (damaged, good, asker) = (node(|_| {}), node(|_| {}), node(|_| {}));
     for size in [0, 100, 5 << 20] {
         let (block, bytes) = (BlockId::task_result(size as u64), noise(1, size));
-        [&damaged, &good].iter().for_each(|node| {
-            drop(node.put(&block, bytes.clone(), StorageLevel::DISK_ONLY).unwrap())
-        });
+        for node in [&damaged, &good] {
+            node.put(&block, bytes.clone(), StorageLevel::DISK_ONLY).unwrap();
+        }
         if size > 0 {
             DAMAGES[2](&damaged.file_segment(&block).unwrap().path);
         }

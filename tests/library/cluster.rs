@@ -26,8 +26,8 @@ impl Cluster {
 
     pub fn node_with(&self, adjust: impl FnOnce(&mut Config)) -> BlockManager {
         node(|config| {
-            (config.master, config.heartbeat) =
-                (Some(Master::InProcess(self.0.clone())), Duration::from_millis(20));
+            config.master = Some(Master::InProcess(self.0.clone()));
+            config.heartbeat = Duration::from_millis(20);
             adjust(config);
         })
     }
@@ -151,8 +151,8 @@ fn a_shortfall_is_reported_and_a_repeated_put_makes_it_good() {
 #[test]
 fn a_replica_that_stored_nothing_or_holds_other_bytes_is_not_counted() {
     let cluster = Cluster::new();
-    let ([a], small) =
-        (cluster.nodes(), cluster.node_with(|config| config.store.memory = Some(1 << 20)));
+    let [a] = cluster.nodes();
+    let small = cluster.node_with(|config| config.store.memory = Some(1 << 20));
     assert_eq!(
         a.put(&id("large"), noise(0, 2 * MIB), StorageLevel::MEMORY_ONLY_SER_2).unwrap().copies,
         1
@@ -166,7 +166,7 @@ fn a_stalled_replica_gets_factor_one_and_stalls_neither_the_client_nor_the_node(
     let (cluster, mut silent, client) = (Cluster::new(), Mock::new(), node(|_| {}));
     cluster.0.register(silent.id()).unwrap();
     let a = cluster.node_with(|config| {
-        (config.replication_timeout, config.net.workers) = (Duration::from_millis(500), 1)
+        (config.replication_timeout, config.net.workers) = (Duration::from_millis(500), 1);
     });
     let put = client.client().put_async(a.id(), &id("a"), "x", TWICE);
     let replica = decode_records(silent.receive().body).next().unwrap().unwrap();
@@ -228,7 +228,7 @@ fn nodes_carry_on_without_the_master_and_tell_a_new_one_everything_factors_inclu
     let join = || {
         node(|config| {
             (config.master, config.heartbeat) =
-                (Some(Master::Remote(address)), Duration::from_millis(20))
+                (Some(Master::Remote(address)), Duration::from_millis(20));
         })
     };
     let (a, b) = (join(), join());
@@ -256,7 +256,7 @@ fn a_callback_may_wait_for_the_master_in_turn() {
         let (putter, getter, tell, told) = (a.clone(), a.clone(), tell.clone(), tell.clone());
         let again = move |_| {
             tell.send(putter.put(&BlockId::rdd(1, n), "x", StorageLevel::DISK_ONLY).is_ok())
-                .unwrap()
+                .unwrap();
         };
         a.put_async(&BlockId::rdd(0, n), "x", StorageLevel::MEMORY_ONLY_SER).on_complete(again);
         a.get_async(&id("nowhere"))

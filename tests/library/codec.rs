@@ -75,9 +75,9 @@ impl Write for Trickle {
         self.starts.extend(slices.iter().map(|slice| slice.as_ptr()));
         let end = self.bytes.len().saturating_add(self.most);
         let before = self.bytes.len();
-        slices
-            .iter()
-            .for_each(|slice| self.bytes.extend(&slice[..slice.len().min(end - self.bytes.len())]));
+        for slice in slices.iter() {
+            self.bytes.extend(&slice[..slice.len().min(end - self.bytes.len())]);
+        }
         Ok(self.bytes.len() - before)
     }
 
@@ -171,8 +171,8 @@ fn large_payloads_are_not_copied_on_the_way_out_or_when_records_are_read() {
 #[test]
 fn thousands_of_buffers_pass_through_a_tiny_send_buffer() {
     for (count, size, most) in [(5000, 1, 7), (2000, 4096, 5001)] {
-        let (parts, mut outbox) =
-            (vec![noise(1, size); count], Outbox::new(Dialect::V1_1, sender()));
+        let parts = vec![noise(1, size); count];
+        let mut outbox = Outbox::new(Dialect::V1_1, sender());
         outbox.push(Envelope::request(1), parts.clone());
         assert!(
             receive_all([&Trickle::drain(&mut outbox, most).bytes[..]]).unwrap()[0].body

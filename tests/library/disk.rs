@@ -40,8 +40,9 @@ fn files_lie_where_spark_puts_them() {
         };
         let parent = TempDir::new().unwrap();
         let (manager, _) = store(0, |config| {
-            config.local_dirs =
-                (0..roots.parse().unwrap()).map(|n: u8| parent.path().join(n.to_string())).collect()
+            config.local_dirs = (0..roots.parse().unwrap())
+                .map(|n: u8| parent.path().join(n.to_string()))
+                .collect();
         });
         manager.put(&id(name), "bytes", DISK).unwrap();
 
@@ -96,7 +97,9 @@ fn no_name_leaves_the_store_or_collides_with_another() {
         &format!("{long}1"),
         &format!("{long}2"),
     ];
-    names.iter().for_each(|name| drop(manager.put(&id(name), name.to_string(), DISK).unwrap()));
+    for name in &names {
+        manager.put(&id(name), name.to_string(), DISK).unwrap();
+    }
     for name in names {
         assert_eq!(manager.get(&id(name)).unwrap().unwrap(), name);
         assert_eq!(
@@ -132,9 +135,9 @@ fn a_put_is_not_skipped_in_favour_of_a_damaged_file_that_nobody_has_read() {
 #[test]
 fn a_file_that_is_truncated_while_it_is_read_fails_that_read_alone() {
     let (manager, _root) = store(0, |_| {});
-    ["a", "b"]
-        .iter()
-        .for_each(|name| drop(manager.put(&id(name), noise(1, 4 * MIB), DISK).unwrap()));
+    for name in ["a", "b"].iter() {
+        manager.put(&id(name), noise(1, 4 * MIB), DISK).unwrap();
+    }
     let (mut stream, mut start) = (manager.get_local_stream(&id("a")).unwrap().unwrap(), [0; 7]);
     stream.read_exact(&mut start).unwrap();
     DAMAGES[1](&path_of(&manager, "a"));
@@ -228,7 +231,9 @@ fn off_heap_blocks_live_in_their_own_directory_and_vanishing_is_a_miss() {
         assert_eq!(other.client().get(manager.id(), &id(name)).unwrap(), Some(noise(1, KIB)));
     }
     assert_eq!((manager.stats().off_heap.blocks, manager.stats().memory.blocks), (2, 0));
-    files_under(directory.path()).iter().for_each(|path| fs::remove_file(path).unwrap());
+    for path in &files_under(directory.path()) {
+        fs::remove_file(path).unwrap();
+    }
     assert_eq!(
         (
             manager.get(&id("local")).unwrap(),
@@ -248,7 +253,7 @@ fn ten_times_the_memory_is_held_without_losing_a_block() {
     let (manager, _root) = store(MIB, |_| {});
     let block = |n: u32| (BlockId::rdd(n % 3, n), noise(n.into(), n as usize * KIB));
     (0..150).map(block).for_each(|(id, bytes)| {
-        drop(manager.put(&id, bytes, StorageLevel::MEMORY_AND_DISK_SER).unwrap())
+        drop(manager.put(&id, bytes, StorageLevel::MEMORY_AND_DISK_SER).unwrap());
     });
     assert!((0..150).map(block).all(|(id, bytes)| manager.get(&id).unwrap() == Some(bytes)));
     assert!(manager.stats().disk.bytes > 10 << 20 && manager.stats().memory_used <= 1 << 20);

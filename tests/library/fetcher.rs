@@ -38,11 +38,10 @@ async fn every_block_has_exactly_one_result_and_failures_stay_their_own() {
         (there.id(), "empty"),
         (dead.id(), "stranded"),
     ];
-    let (mut fetcher, mut results) = (
-        here.fetch(wanted.map(|(peer, name)| (peer, id(name), 0)), FetchConfig::default())
-            .into_stream(),
-        BTreeMap::new(),
-    );
+    let mut fetcher = here
+        .fetch(wanted.map(|(peer, name)| (peer, id(name), 0)), FetchConfig::default())
+        .into_stream();
+    let mut results = BTreeMap::new();
     while let Some((block, result)) = fetcher.next_block().await {
         assert!(results.insert(block.to_string(), result).is_none());
     }
@@ -59,7 +58,7 @@ async fn every_block_has_exactly_one_result_and_failures_stay_their_own() {
 fn a_block_that_fails_comes_from_its_replica() {
     let ([a, _b, reducer], dead) = (Cluster::new().nodes(), ClosedPort::new());
     (0..10).for_each(|n| {
-        drop(a.put(&BlockId::shuffle(0, n, 0), "x", StorageLevel::DISK_ONLY_2).unwrap())
+        drop(a.put(&BlockId::shuffle(0, n, 0), "x", StorageLevel::DISK_ONLY_2).unwrap());
     });
     let replicas_taken = reducer.list().len() as u64;
     let fetched = reducer

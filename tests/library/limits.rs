@@ -14,10 +14,10 @@ use crate::support::{assert_mentions, eventually, id, noise};
 
 #[test]
 fn a_full_queue_slows_the_caller_or_refuses_one_that_must_not_wait() {
-    let (client, mut peer) =
-        (connections(|config| config.limits.pending_requests = 2), Mock::new());
-    let (_open, peer_id) =
-        (["1", "2"].map(|body| client.send_message_reliably(peer.id(), body)), peer.id());
+    let client = connections(|config| config.limits.pending_requests = 2);
+    let mut peer = Mock::new();
+    let _open = ["1", "2"].map(|body| client.send_message_reliably(peer.id(), body));
+    let peer_id = peer.id();
     assert!(matches!(
         client.sender().non_blocking().send_message_reliably(peer_id, "no").wait(),
         Err(NetError::QueueFull)
@@ -33,11 +33,9 @@ fn a_full_queue_slows_the_caller_or_refuses_one_that_must_not_wait() {
 
 #[test]
 fn large_requests_that_fill_the_queue_do_not_hold_up_small_ones() {
-    let (client, silent, server) = (
-        connections(|config| config.limits.pending_request_bytes = MIB),
-        Mock::new(),
-        echo(|_| {}),
-    );
+    let client = connections(|config| config.limits.pending_request_bytes = MIB);
+    let silent = Mock::new();
+    let server = echo(|_| {});
     let sender = client.sender().non_blocking();
     let _open = sender.send_message_reliably(silent.id(), noise(0, 2 * MIB));
     assert!(matches!(
@@ -49,8 +47,8 @@ fn large_requests_that_fill_the_queue_do_not_hold_up_small_ones() {
 
 #[test]
 fn reading_pauses_behind_a_slow_handler_and_resumes_with_no_new_bytes() {
-    let (server, client) =
-        (connections(|config| config.limits.transit_bytes = Some(4 * MIB)), connections(|_| {}));
+    let server = connections(|config| config.limits.transit_bytes = Some(4 * MIB));
+    let client = connections(|_| {});
     let (release, released) = bounded::<()>(0);
     server.on_receive_message(move |_| Ok(released.iter().count().to_string()));
     let statuses: Vec<_> =
@@ -58,13 +56,15 @@ fn reading_pauses_behind_a_slow_handler_and_resumes_with_no_new_bytes() {
     eventually(|| server.stats().transit_bytes > MIB);
     assert!(server.stats().transit_bytes < 2 * MIB);
     drop(release);
-    statuses.into_iter().for_each(|status| assert_eq!(status.wait().unwrap(), "0"));
+    for status in statuses {
+        assert_eq!(status.wait().unwrap(), "0");
+    }
 }
 
 #[test]
 fn a_peer_that_owes_an_ack_is_still_read_and_its_excess_is_refused() {
-    let (server, mut peer) =
-        (connections(|config| config.limits.transit_bytes = Some(MIB)), Mock::new());
+    let server = connections(|config| config.limits.transit_bytes = Some(MIB));
+    let mut peer = Mock::new();
     let (release, released) = bounded::<()>(0);
     server.on_receive_message(move |_| Ok(released.iter().count().to_string()));
     let status = server.send_message_reliably(peer.id(), "ours");
@@ -78,8 +78,8 @@ fn a_peer_that_owes_an_ack_is_still_read_and_its_excess_is_refused() {
 
 #[test]
 fn a_peer_that_hoards_the_budget_gives_way_to_others() {
-    let (server, mut hoarder) =
-        (echo(|config| config.limits.transit_bytes = Some(4 * MIB)), Mock::new());
+    let server = echo(|config| config.limits.transit_bytes = Some(4 * MIB));
+    let mut hoarder = Mock::new();
     for id in 1..=4 {
         hoarder.write(server.id(), &hoarder.chunk(Envelope::request(id), MIB, &[0; 1000 * KIB]));
     }
@@ -170,7 +170,7 @@ fn too_many_unfinished_messages_close_the_connection_that_has_them() {
     for (per_connection, total) in [(10, 1000), (1000, 10)] {
         let server = echo(|config| {
             (config.limits.partial_messages_per_connection, config.limits.partial_messages) =
-                (per_connection, total)
+                (per_connection, total);
         });
         let mut peer = Mock::new();
         let starts: Vec<_> =
@@ -183,8 +183,9 @@ fn too_many_unfinished_messages_close_the_connection_that_has_them() {
 
 #[test]
 fn a_connection_past_the_limit_is_closed_at_once() {
-    let (server, mut first, mut second) =
-        (echo(|config| config.limits.connections = 1), Mock::new(), Mock::new());
+    let server = echo(|config| config.limits.connections = 1);
+    let mut first = Mock::new();
+    let mut second = Mock::new();
     first.call(server.id(), b"x");
     expect_closed(second.connection(server.id()));
     assert_mentions(
@@ -232,9 +233,9 @@ fn acks_that_nobody_asked_for_and_repeated_logins_hold_nothing() {
 fn many_small_hoarders_give_way_to_one_larger_request() {
     let server = echo(|config| config.limits.transit_bytes = Some(4 * MIB));
     let mut hoarders: Vec<_> = (0..60).map(|_| Mock::new()).collect();
-    hoarders.iter_mut().for_each(|peer| {
-        peer.write(server.id(), &peer.chunk(Envelope::request(2), 64 * KIB, &[0; 64 * KIB - 1]))
-    });
+    for peer in &mut hoarders {
+        peer.write(server.id(), &peer.chunk(Envelope::request(2), 64 * KIB, &[0; 64 * KIB - 1]));
+    }
     // A client retries a busy node, and the hoarders only get older.
     let client = connections(|_| {});
     eventually(|| server.stats().partial_messages == 60);
@@ -246,9 +247,9 @@ fn clients_that_never_read_a_disk_block_share_a_bounded_read_ahead_and_give_way(
     let server = node(|config| config.store.memory = Some(1 << 20));
     server.put(&id("a"), noise(0, 40 * MIB), StorageLevel::DISK_ONLY).unwrap();
     let mut idlers: Vec<_> = (0..8).map(|_| Mock::new()).collect();
-    idlers.iter_mut().for_each(|peer| {
-        assert!(peer.request(server.id(), &encode_records([&Record::get(id("a"))])) > 0)
-    });
+    for peer in &mut idlers {
+        assert!(peer.request(server.id(), &encode_records([&Record::get(id("a"))])) > 0);
+    }
     eventually(|| {
         server.connection_manager().stats().sending_connections < 8 && server.stats().hits == 8
     });

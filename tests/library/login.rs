@@ -46,7 +46,7 @@ fn fifty_peers_with_one_worker_log_in_both_ways_at_once() {
         let dialect = if number % 2 == 0 { Dialect::V1_1 } else { Dialect::V1_0 };
         echo(|config| {
             (config.secret, config.workers, config.dialect) =
-                (Secret::new("s3cret").ok(), 1, dialect)
+                (Secret::new("s3cret").ok(), 1, dialect);
         })
     };
     let (hub, peers) = (one_worker(0), (0..50).map(one_worker).collect::<Vec<_>>());
@@ -54,14 +54,16 @@ fn fifty_peers_with_one_worker_log_in_both_ways_at_once() {
         [hub.send_message_reliably(peer.id(), "x"), peer.send_message_reliably(hub.id(), "x")]
     };
     let statuses: Vec<_> = peers.iter().flat_map(both_ways).collect();
-    statuses.into_iter().for_each(|status| assert_eq!(status.wait().unwrap(), "x"));
+    for status in statuses {
+        assert_eq!(status.wait().unwrap(), "x");
+    }
 }
 
 #[test]
 fn a_wrong_secret_and_a_secret_on_one_side_each_name_their_cause() {
     for dialect in [Dialect::V1_0, Dialect::V1_1] {
         let client = connections(|config| {
-            (config.secret, config.dialect) = (Secret::new("wrong").ok(), dialect)
+            (config.secret, config.dialect) = (Secret::new("wrong").ok(), dialect);
         });
         assert_eq!(
             login_failure(&client, echo(with_secret("s3cret")).id()),
@@ -77,8 +79,9 @@ fn a_wrong_secret_and_a_secret_on_one_side_each_name_their_cause() {
 
 #[test]
 fn nothing_reaches_a_callback_or_a_promise_before_login() {
-    let (node, mut peer, (tell, hear)) =
-        (connections(with_secret("s3cret")), Mock::new(), bounded(1));
+    let node = connections(with_secret("s3cret"));
+    let mut peer = Mock::new();
+    let (tell, hear) = bounded(1);
     node.on_receive_message(move |request| Ok(tell.send(request.body)?));
     let status = node.send_message_reliably(peer.id(), "x");
     let hello_id = peer.receive().header.envelope.id;
@@ -90,18 +93,16 @@ fn nothing_reaches_a_callback_or_a_promise_before_login() {
 
 #[test]
 fn a_connection_gets_a_few_kilobytes_and_a_short_time_to_log_in() {
-    let (patient, mut talker) = (
-        echo(|config| {
-            (config.secret, config.login_timeout) = (Secret::new("s").ok(), Duration::MAX)
-        }),
-        Mock::new(),
-    );
+    let patient = echo(|config| {
+        (config.secret, config.login_timeout) = (Secret::new("s").ok(), Duration::MAX);
+    });
+    let mut talker = Mock::new();
     let start = talker.chunk(Envelope::security(2), 1 << 20, &[0; 9000]);
     talker.connection(patient.id()).write_all(&start).unwrap();
     expect_closed(talker.connection(patient.id()));
 
     let hasty = echo(|config| {
-        (config.secret, config.login_timeout) = (Secret::new("s").ok(), Duration::from_millis(50))
+        (config.secret, config.login_timeout) = (Secret::new("s").ok(), Duration::from_millis(50));
     });
     expect_closed(Mock::new().connection(hasty.id()));
 }
@@ -109,10 +110,11 @@ fn a_connection_gets_a_few_kilobytes_and_a_short_time_to_log_in() {
 #[test]
 fn a_return_connection_may_stay_logged_out_while_our_request_is_pending() {
     let client = connections(|config| {
-        (config.secret, config.login_timeout) = (Secret::new("s").ok(), Duration::from_millis(300))
+        (config.secret, config.login_timeout) = (Secret::new("s").ok(), Duration::from_millis(300));
     });
-    let (server, (started, has_started), (release, released)) =
-        (connections(with_secret("s")), bounded(1), bounded::<()>(0));
+    let server = connections(with_secret("s"));
+    let (started, has_started) = bounded(1);
+    let (release, released) = bounded::<()>(0);
     server.on_receive_message(move |_| {
         Ok(started.send(()).map(|()| released.iter().count().to_string())?)
     });
@@ -157,8 +159,8 @@ fn the_master_is_behind_the_same_check() {
     let mut config = NetConfig::default();
     with_secret("s3cret")(&mut config);
     let server = MasterServer::start(std::sync::Arc::new(LocalMaster::default()), config).unwrap();
-    let (member, stranger) =
-        (connections(with_secret("s3cret")), connections(with_secret("wrong")));
+    let member = connections(with_secret("s3cret"));
+    let stranger = connections(with_secret("wrong"));
     let ask = |client: &ConnectionManager| RemoteMaster::new(client.sender(), server.id()).nodes();
     assert_eq!(ask(&member).unwrap(), []);
     assert_mentions(ask(&stranger).unwrap_err(), "wrong secret");

@@ -43,8 +43,8 @@ fn replay_trace(
     assert_eq!(trace.lines().count(), 600);
     for line in trace.lines() {
         let step: Value = serde_json::from_str(line).unwrap();
-        let (block, number) =
-            (|| id(step["id"].as_str().unwrap()), |key: &str| step[key].as_u64().unwrap());
+        let block = || id(step["id"].as_str().unwrap());
+        let number = |key: &str| step[key].as_u64().unwrap();
         match step["op"].as_str().unwrap() {
             "put" => {
                 let level =
@@ -147,7 +147,9 @@ fn removal_takes_a_block_an_rdd_a_broadcast_or_a_shuffle_and_nothing_else() {
         "shuffle_1_0_0.index",
         "x",
     ];
-    all.iter().for_each(|name| drop(manager.put(&id(name), "x", BOTH).unwrap()));
+    for name in &all {
+        manager.put(&id(name), "x", BOTH).unwrap();
+    }
     let selectors = [
         BlockSelector::Rdd(1),
         BlockSelector::Broadcast(1),
@@ -178,8 +180,8 @@ impl BlockValue for Other {
 
 #[test]
 fn a_value_is_shared_until_it_spills_and_keeps_its_type() {
-    let ((manager, _root), (value, gate)) =
-        (store(room_for(1), |_| {}), Gated::new(noise(1, BLOCK)));
+    let (manager, _root) = store(room_for(1), |_| {});
+    let (value, gate) = Gated::new(noise(1, BLOCK));
     manager.put_value(&id("v"), value.clone(), StorageLevel::MEMORY_AND_DISK).unwrap();
     let get = || manager.get_value::<Gated>(&id("v")).unwrap().unwrap();
     let is_wrong_type = || {
@@ -228,10 +230,8 @@ fn a_failed_put_releases_its_readers_and_the_next_put_starts_afresh() {
         let first =
             scope.spawn(|| manager.put_value(&id("a"), value, StorageLevel::MEMORY_AND_DISK));
         gate.wait_until_reached();
-        let (get, second) = (
-            scope.spawn(|| manager.get(&id("a"))),
-            scope.spawn(|| manager.put(&id("a"), "second", BOTH)),
-        );
+        let get = scope.spawn(|| manager.get(&id("a")));
+        let second = scope.spawn(|| manager.put(&id("a"), "second", BOTH));
         gate.fail();
         assert_mentions(first.join().unwrap().unwrap_err(), "planted failure");
         assert!(get.join().unwrap().unwrap().is_none_or(|bytes| bytes == "second"));
@@ -242,8 +242,8 @@ fn a_failed_put_releases_its_readers_and_the_next_put_starts_afresh() {
 #[test]
 fn a_block_on_its_way_to_disk_stays_readable_and_removal_leaves_no_orphan_or_old_bytes() {
     for new_bytes in [None, Some("new")] {
-        let ((manager, root), (value, gate)) =
-            (store(room_for(1), |_| {}), Gated::new(noise(1, BLOCK)));
+        let (manager, root) = store(room_for(1), |_| {});
+        let (value, gate) = Gated::new(noise(1, BLOCK));
         let block = id("a");
         manager.put_value(&block, value.clone(), StorageLevel::MEMORY_AND_DISK).unwrap();
         thread::scope(|scope| {
@@ -255,7 +255,7 @@ fn a_block_on_its_way_to_disk_stays_readable_and_removal_leaves_no_orphan_or_old
             );
             assert_eq!((manager.remove(&block).unwrap(), manager.get(&block).unwrap()), (1, None));
             new_bytes.inspect(|&bytes| {
-                drop(manager.put(&block, bytes, StorageLevel::DISK_ONLY).unwrap())
+                drop(manager.put(&block, bytes, StorageLevel::DISK_ONLY).unwrap());
             });
             gate.open();
         });
@@ -297,8 +297,8 @@ fn reading_a_block_larger_than_memory_caches_and_evicts_nothing() {
 
 #[test]
 fn a_stalled_spill_holds_up_neither_other_blocks_nor_the_network() {
-    let (manager, other) =
-        (node(|config| config.store.memory = Some(room_for(2) as u64 + 4096)), node(|_| {}));
+    let manager = node(|config| config.store.memory = Some(room_for(2) as u64 + 4096));
+    let other = node(|_| {});
     let (value, gate) = Gated::new(noise(1, BLOCK));
     manager.put_value(&id("old"), value, StorageLevel::MEMORY_AND_DISK).unwrap();
     manager.put(&id("young"), noise(2, BLOCK), MEMORY).unwrap();
@@ -320,11 +320,11 @@ fn many_threads_agree_with_a_simple_model() {
         let (mut random, mut model) = (fastrand::Rng::with_seed(thread.into()), vec![None; 5]);
         for _ in 0..3000 {
             let number = random.usize(..5);
-            let (block, held) =
-                (BlockId::rdd(number as u32 % 3, thread * 5 + number as u32), &mut model[number]);
+            let block = BlockId::rdd(number as u32 % 3, thread * 5 + number as u32);
+            let held = &mut model[number];
             match random.u8(..4) {
                 0 => {
-                    assert_eq!(manager.remove(&block).unwrap(), usize::from(held.take().is_some()))
+                    assert_eq!(manager.remove(&block).unwrap(), usize::from(held.take().is_some()));
                 }
                 1 => {
                     let bytes = noise(random.u64(..), random.usize(8..5 * KIB));
@@ -364,7 +364,9 @@ fn many_threads_agree_with_a_simple_model() {
     );
     assert_eq!(stats.disk.blocks as usize, files_under(root.path()).len());
     assert!(stats.spills > 100 && stats.memory_used <= stats.memory_budget);
-    blocks.into_iter().for_each(|(block, _)| assert_eq!(manager.remove(block).unwrap(), 1));
+    for (block, _) in blocks {
+        assert_eq!(manager.remove(block).unwrap(), 1);
+    }
     assert_eq!((manager.stats().memory_used, files_under(root.path())), (0, Vec::new()));
 }
 
@@ -373,7 +375,7 @@ fn a_value_that_cannot_be_encoded_does_not_block_eviction() {
     let (manager, _root) = store(room_for(1), |_| {});
     manager.put_value(&id("stuck"), Arc::new(Other), StorageLevel::MEMORY_AND_DISK).unwrap();
     (0..3).for_each(|n| {
-        drop(manager.put(&BlockId::task_result(n), noise(n, BLOCK), MEMORY).unwrap())
+        drop(manager.put(&BlockId::task_result(n), noise(n, BLOCK), MEMORY).unwrap());
     });
     assert!(manager.contains(&id("stuck")));
 }

@@ -20,7 +20,7 @@ async fn a_promise_can_be_waited_for_with_a_timeout_awaited_or_given_a_callback(
     let timed = timed.wait_timeout(Duration::from_millis(1)).unwrap_err();
     let (tell, hear) = bounded(1);
     called.on_complete(move |ack| {
-        tell.send((ack.unwrap(), thread::current().name().map(str::to_owned))).unwrap()
+        tell.send((ack.unwrap(), thread::current().name().map(str::to_owned))).unwrap();
     });
     let answering = thread::spawn(move || {
         for request in [peer.receive(), peer.receive(), peer.receive()].iter().rev() {
@@ -41,16 +41,16 @@ async fn a_promise_can_be_waited_for_with_a_timeout_awaited_or_given_a_callback(
 fn a_silent_peer_times_out_in_either_dialect_and_the_error_names_the_likely_causes() {
     for dialect in [Dialect::V1_0, Dialect::V1_1] {
         let client = connections(|config| {
-            (config.dialect, config.ack_timeout) = (dialect, Duration::from_millis(200))
+            (config.dialect, config.ack_timeout) = (dialect, Duration::from_millis(200));
         });
         let peer = Mock::speaking(dialect);
         let error = client.send_message_reliably_sync(peer.id(), "hello").unwrap_err();
         assert!(
             matches!(error, NetError::Timeout { dialled_back: false, .. }) && error.is_retryable()
         );
-        ["never dialled back", "firewall", "NAT", "dialect"]
-            .iter()
-            .for_each(|cause| assert_mentions(&error, cause));
+        for cause in ["never dialled back", "firewall", "NAT", "dialect"].iter() {
+            assert_mentions(&error, cause);
+        }
         assert_eq!((client.stats().pending_requests, client.stats().timeouts), (0, 1));
     }
 }
@@ -69,9 +69,9 @@ fn late_repeated_and_unknown_acks_are_counted_and_never_acked() {
     let (asked, mut unknown) = ([peer.receive(), peer.receive()], late.clone());
     unknown.header.envelope.id -= 1;
 
-    [&late, &asked[0], &asked[0], &unknown, &asked[1]]
-        .into_iter()
-        .for_each(|request| peer.ack(request, &request.body));
+    for request in [&late, &asked[0], &asked[0], &unknown, &asked[1]].into_iter() {
+        peer.ack(request, &request.body);
+    }
     assert_eq!((first.wait().unwrap(), second.wait().unwrap()), ("first".into(), "second".into()));
     assert_eq!(client.stats().stray_acks, 3);
     peer.call(client.id(), b"");
@@ -137,8 +137,10 @@ fn a_payload_is_freed_once_it_is_written_long_before_its_deadline() {
             &self.0
         }
     }
-    let (server, client, alive, data) =
-        (connections(|_| {}), connections(|_| {}), Arc::new(()), noise(0, MIB));
+    let server = connections(|_| {});
+    let client = connections(|_| {});
+    let alive = Arc::new(());
+    let data = noise(0, MIB);
     server.on_receive_message(|_| Ok(()));
     for _ in 0..2000 {
         client

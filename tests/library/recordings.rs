@@ -31,8 +31,8 @@ fn streams(name: &str) -> Vec<(u16, Vec<u8>)> {
             streams.push((ports.1, Vec::new()));
         } else if !tcp.payload().is_empty() {
             let (index, first) = starts[&ports];
-            let (bytes, offset) =
-                (&mut streams[index].1, tcp.sequence_number().wrapping_sub(first) as usize);
+            let bytes = &mut streams[index].1;
+            let offset = tcp.sequence_number().wrapping_sub(first) as usize;
             bytes.resize(bytes.len().max(offset + tcp.payload().len()), 0);
             bytes[offset..][..tcp.payload().len()].copy_from_slice(tcp.payload());
         }
@@ -83,8 +83,8 @@ fn describe(port: u16, Message { header, body }: &Message) -> Value {
     });
     if envelope.security {
         let SecurityMessage { connection_id, token } = SecurityMessage::decode(body).unwrap();
-        (line["connection_id"], line["token"]) =
-            (connection_id.into(), String::from_utf8(token).unwrap().into());
+        line["connection_id"] = connection_id.into();
+        line["token"] = String::from_utf8(token).unwrap().into();
     } else if envelope.error {
         line["text"] = str::from_utf8(body).unwrap().lines().next().into();
     }
@@ -142,9 +142,9 @@ fn logins(name: &str) -> Vec<[Vec<u8>; 3]> {
         let position = [Step::Challenge, Step::Response, Step::Proof]
             .iter()
             .position(|&step| Ok(step) == message.step());
-        position.into_iter().for_each(|at| {
-            logins.entry(message.connection_id.clone()).or_default()[at].clone_from(&message.token)
-        });
+        if let Some(at) = position {
+            logins.entry(message.connection_id.clone()).or_default()[at].clone_from(&message.token);
+        }
     }
     logins.into_values().collect()
 }
@@ -159,8 +159,8 @@ fn sparks_digests_are_reproduced_in_both_roles() {
         for (name, secret) in
             [("sasl", "s3cret".to_owned()), ("sasl-long-secret", "0123456789".repeat(10))]
         {
-            let (secret, logins) =
-                (Secret::new(secret).unwrap(), logins(&format!("spark-{version}-{name}")));
+            let secret = Secret::new(secret).unwrap();
+            let logins = logins(&format!("spark-{version}-{name}"));
             assert_eq!(logins.len(), 2);
             for [challenge, response, proof] in logins {
                 let (ours, expected) =

@@ -49,7 +49,7 @@ fn five_hundred_clients_connect_at_once() {
     let mut clients: Vec<_> =
         (0..500).map(|_| connect_from(Ipv4Addr::LOCALHOST.into(), server.id())).collect();
     (1..).zip(&mut clients).for_each(|(id, client)| {
-        client.write_all(&peer.chunk(Envelope::request(id), 1, b"x")).unwrap()
+        client.write_all(&peer.chunk(Envelope::request(id), 1, b"x")).unwrap();
     });
     let mut acked: Vec<_> = (0..500).map(|_| peer.receive().header.envelope.ack_id).collect();
     acked.sort();
@@ -72,8 +72,8 @@ fn connecting_has_a_deadline_of_its_own() {
 
 #[test]
 fn a_link_that_stops_in_the_middle_of_an_ack_is_closed_freed_and_dialled_again() {
-    let (client, mut peer) =
-        (connections(|config| config.stall_timeout = Duration::from_millis(200)), Mock::new());
+    let client = connections(|config| config.stall_timeout = Duration::from_millis(200));
+    let mut peer = Mock::new();
     let status = client.send_message_reliably(peer.id(), "get");
     let request = peer.receive();
     peer.write(
@@ -91,8 +91,8 @@ fn a_link_that_stops_in_the_middle_of_an_ack_is_closed_freed_and_dialled_again()
 
 #[test]
 fn a_peer_that_stops_reading_is_dropped() {
-    let (client, peer) =
-        (connections(|config| config.stall_timeout = Duration::from_millis(200)), Mock::new());
+    let client = connections(|config| config.stall_timeout = Duration::from_millis(200));
+    let peer = Mock::new();
     let error = client
         .send_message_reliably_sync(peer.id(), Body::from_reader(io::repeat(0), 1 << 30))
         .unwrap_err();

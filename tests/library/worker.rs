@@ -109,8 +109,8 @@ fn dialect_1_0_flushes_the_acks_that_are_due_and_then_closes_on_a_failure() {
 
 #[test]
 fn a_value_is_encoded_when_it_is_fetched() {
-    let ((server, client), (value, gate)) =
-        ((node(|_| {}), node(|_| {})), Gated::new("encoded".into()));
+    let (server, client) = (node(|_| {}), node(|_| {}));
+    let (value, gate) = Gated::new("encoded".into());
     server.put_value(&id("v"), value, StorageLevel::MEMORY_ONLY).unwrap();
     gate.open();
     assert_eq!(client.client().get(server.id(), &id("v")).unwrap().unwrap(), "encoded");
@@ -120,7 +120,7 @@ fn a_value_is_encoded_when_it_is_fetched() {
 fn a_large_put_is_spooled_to_disk_and_a_cut_one_leaves_nothing() {
     let root = TempDir::new().unwrap();
     let server = node(|config| {
-        (config.store.memory, config.store.local_dirs) = (Some(1 << 20), vec![root.path().into()])
+        (config.store.memory, config.store.local_dirs) = (Some(1 << 20), vec![root.path().into()]);
     });
     let (client, bytes) = (node(|_| {}), noise(1, 40 * MIB + 1));
     let put = |bytes| {
@@ -136,8 +136,8 @@ fn a_large_put_is_spooled_to_disk_and_a_cut_one_leaves_nothing() {
     );
     assert!(client.client().get(server.id(), &id("large")).unwrap().unwrap() == bytes);
 
-    let (mut peer, body) =
-        (Mock::new(), encode_records([&Record::put(id("cut"), bytes, StorageLevel::DISK_ONLY)]));
+    let mut peer = Mock::new();
+    let body = encode_records([&Record::put(id("cut"), bytes, StorageLevel::DISK_ONLY)]);
     peer.write(server.id(), &peer.chunk(Envelope::request(2), body.len(), &body[..20 * MIB]));
     eventually(|| files_under(root.path()).len() == 2);
     drop(peer);

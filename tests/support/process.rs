@@ -27,8 +27,8 @@ pub struct Run {
 
 impl From<Output> for Run {
     fn from(Output { status, stdout, stderr }: Output) -> Self {
-        let (out, err) =
-            (String::from_utf8_lossy(&stdout).into(), String::from_utf8(stderr).unwrap());
+        let out = String::from_utf8_lossy(&stdout).into();
+        let err = String::from_utf8(stderr).unwrap();
         Self { status: status.code(), out, err, out_bytes: stdout }
     }
 }

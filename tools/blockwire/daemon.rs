@@ -22,7 +22,7 @@ const LIMITS: [(&str, SetLimit); 12] = [
     ("transit-bytes-per-connection", |limits, value| limits.transit_bytes_per_connection = value),
     ("partial-messages", |limits, value| limits.partial_messages = value),
     ("partial-messages-per-connection", |limits, value| {
-        limits.partial_messages_per_connection = value
+        limits.partial_messages_per_connection = value;
     }),
     ("connections", |limits, value| limits.connections = value),
     ("queued-replies", |limits, value| limits.queued_replies = value),

@@ -36,8 +36,8 @@ pub struct Args {
 
 pub fn run(Args { block, output, target, dial }: Args) -> Result<ExitCode> {
     let (connections, master) = target.connect(&dial)?;
-    let (client, received) =
-        (BlockClient::new(connections.sender()), || connections.stats().bytes_received);
+    let client = BlockClient::new(connections.sender());
+    let received = || connections.stats().bytes_received;
     let (holders, place) = match master {
         Some(master) => {
             let locations = master.locations(slice::from_ref(&block))?.into_iter().flatten();
@@ -51,7 +51,8 @@ pub fn run(Args { block, output, target, dial }: Args) -> Result<ExitCode> {
     if let Some(path) =
         path.as_ref().filter(|path| !fs::metadata(path).is_ok_and(|found| !found.is_file()))
     {
-        let (replacement, interrupt) = (Replacement::of(path)?, Interrupt::catch()?);
+        let replacement = Replacement::of(path)?;
+        let interrupt = Interrupt::catch()?;
         let get = client.get_streamed_async(holders, &block, move || replacement.clone());
         // A signal ends the wait, and dropping the connections then removes the partial file.
         let whole = wait_showing(get, None, || Ok(interrupt.check().map(|()| received())?))?;

@@ -5,6 +5,7 @@ mod capture;
 mod conform;
 mod daemon;
 mod decode;
+mod files;
 mod get;
 mod interrupt;
 mod master;
@@ -61,10 +62,7 @@ fn main() -> ExitCode {
 
 fn report(error: anyhow::Error) -> ExitCode {
     // A reader such as `head` has had all that it wants.
-    if error
-        .downcast_ref::<io::Error>()
-        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-    {
+    if is_closed_pipe(&error) {
         return ExitCode::SUCCESS;
     }
     if error.is::<interrupt::Interrupted>() {
@@ -80,9 +78,13 @@ fn report(error: anyhow::Error) -> ExitCode {
     match error.downcast_ref() {
         // With one holder, its own failure says it all.
         Some(blockwire::Error::Unreachable { failures, .. }) if failures.len() == 1 => {
-            eprintln!("error: {}", failures[0])
+            eprintln!("error: {}", failures[0]);
         }
         _ => eprintln!("error: {error:#}"),
     }
     ExitCode::from(if error.is::<options::WrongCall>() { 2 } else { 1 })
+}
+
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }

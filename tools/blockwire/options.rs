@@ -42,7 +42,9 @@ impl Security {
     /// The default settings, with this address and these options.
     pub fn config(&self, listen: SocketAddr) -> Result<NetConfig> {
         let mut config = NetConfig::default();
-        (config.listen, config.secret, config.insecure) = (listen, self.secret()?, self.insecure);
+        config.listen = listen;
+        config.secret = self.secret()?;
+        config.insecure = self.insecure;
         Ok(config)
     }
 

@@ -2,8 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -12,6 +11,7 @@ use anyhow::{Context, Result, bail};
 use blockwire::wire::MAX_MESSAGE_SIZE;
 use blockwire::{BlockClient, BlockId, Body, Bytes, ConnectionManagerId, StorageLevel};
 
+use crate::files::{file_body, standard_input};
 use crate::options::{DEFAULT_NODE, Dial};
 use crate::progress::wait_showing;
 
@@ -69,31 +69,18 @@ pub fn run(Args { block, file, node, level, dial }: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-#[derive(Clone)]
 enum Source {
     Whole(Bytes),
-    /// Read at offsets of its own, so that each attempt starts afresh.
-    Streamed(FileRange),
-}
-
-#[derive(Clone)]
-struct FileRange {
-    file: Arc<File>,
-    position: u64,
-    end: u64,
+    Streamed(Arc<File>, Range<u64>),
 }
 
 impl Source {
     fn open(path: Option<&Path>) -> io::Result<Self> {
-        let mut file = path
-            .map_or_else(|| io::stdin().as_fd().try_clone_to_owned().map(File::from), File::open)?;
+        let mut file = path.map_or_else(standard_input, File::open)?;
         let metadata = file.metadata()?;
         if metadata.is_file() && metadata.len() >= STREAMED_FROM {
-            return Ok(Self::Streamed(FileRange {
-                position: file.stream_position()?,
-                end: metadata.len(),
-                file: Arc::new(file),
-            }));
+            let range = file.stream_position()?..metadata.len();
+            return Ok(Self::Streamed(Arc::new(file), range));
         }
         // One byte more than a message holds is enough to have it refused.
         let mut bytes = Vec::new();
@@ -102,17 +89,9 @@ impl Source {
     }
 
     fn body(&self) -> Body {
-        match self.clone() {
-            Self::Whole(bytes) => bytes.into(),
-            Self::Streamed(range) => {
-                Body::from_reader(range.clone(), range.end.saturating_sub(range.position))
-            }
+        match self {
+            Self::Whole(bytes) => bytes.clone().into(),
+            Self::Streamed(file, range) => file_body(file, range.clone()),
         }
-    }
-}
-
-impl Read for FileRange {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.file.read_at(buffer, self.position).inspect(|&count| self.position += count as u64)
     }
 }

@@ -20,7 +20,8 @@ fn main() -> Result<()> {
     // A retry would hide a lost connection.
     let client = BlockClient::new(connections.sender()).with_retries(0, Default::default());
 
-    let (mut ids, mut expected) = (vec![BlockId::new("test_absent")?], vec![None]);
+    let mut ids = vec![BlockId::new("test_absent")?];
+    let mut expected = vec![None];
     let mut puts = Vec::new();
     for entry in fs::read_dir(directory)? {
         let entry = entry?;

@@ -35,7 +35,8 @@ impl BatchGet {
         let size = reply.len();
         let own = |data: Bytes| if data.len() < COPIED_BELOW { unpinned(data, size) } else { data };
         // Gots nearly always come in the order of their Gets, and then need no map.
-        let (mut unmatched, mut others) = (group.iter().copied().peekable(), HashMap::default());
+        let mut unmatched = group.iter().copied().peekable();
+        let mut others = HashMap::default();
         for record in decode_records(reply) {
             match record {
                 Ok(Record { kind: RecordKind::Got, id, data }) => {
@@ -46,9 +47,10 @@ impl BatchGet {
                 }
                 Ok(_) => {}
                 Err(cause) => {
-                    return group.iter().for_each(|&at| {
-                        self.results[at] = Err(Error::BadReply { peer, cause: cause.clone() })
-                    });
+                    for &at in group {
+                        self.results[at] = Err(Error::BadReply { peer, cause: cause.clone() });
+                    }
+                    return;
                 }
             }
         }
@@ -66,14 +68,15 @@ impl BatchGet {
         let absences = text.lines().filter_map(|line| Some((Absence::parse(line)?.name, line)));
         let lines: HashMap<_, _> = absences.filter(|(name, _)| !name.contains('\\')).collect();
         group.retain(|&at| {
-            let line = lines.get(self.ids[at].name());
-            line.map(|&line| {
-                self.results[at] =
-                    absent_or_failed(NetError::Remote { peer, text: line.to_owned() })
-            })
-            .is_none()
+            let Some(&line) = lines.get(self.ids[at].name()) else { return true };
+            self.results[at] = absent_or_failed(NetError::Remote { peer, text: line.to_owned() });
+            false
         });
         group
+    }
+
+    fn has_no_answer_yet(&self, out: &[usize]) -> bool {
+        self.groups.iter().map(Vec::len).sum::<usize>() + out.len() == self.ids.len()
     }
 
     /// Halving finds the blocks that fail in few rounds, even if the node names one at a time or none.
@@ -99,7 +102,7 @@ impl Exchange for BatchGet {
         let has_shuffle = || group.iter().any(|&at| self.ids[at].shuffle_id().is_some());
         match ack {
             Ok(reply) if reply.is_empty() && group.len() > 1 && has_shuffle() => {
-                self.ask_again_in_halves(group)
+                self.ask_again_in_halves(group);
             }
             Ok(reply) => self.read_reply(peer, &group, reply),
             Err(NetError::Remote { text, .. }) if group.len() > 1 => {
@@ -113,12 +116,9 @@ impl Exchange for BatchGet {
                 self.ask_again_in_halves(group);
             }
             Err(error) if is_about_the_block(&error) => {
-                self.results[group[0]] = absent_or_failed(error)
+                self.results[group[0]] = absent_or_failed(error);
             }
-            Err(error)
-                if self.groups.iter().chain([&group]).map(Vec::len).sum::<usize>()
-                    == self.ids.len() =>
-            {
+            Err(error) if self.has_no_answer_yet(&group) => {
                 self.resolver.settle(Err(error.into()));
                 return None;
             }

@@ -72,7 +72,7 @@ pub(super) fn try_holders<T: Send + 'static>(
     get(hasty.as_ref().unwrap_or(&client), holder, &id).then(move |result| match result {
         Ok(Some(bytes)) => resolver.settle(Ok(Some(bytes))),
         Err(stopped @ Error::Net(NetError::Shutdown | NetError::QueueFull | NetError::Sink(_))) => {
-            resolver.settle(Err(stopped))
+            resolver.settle(Err(stopped));
         }
         missed => {
             failures.extend(missed.err());

@@ -56,9 +56,10 @@ impl<W: Write + Send + 'static, F: Fn() -> W + Send + Sync + 'static> Exchange
                 Err(Error::BadReply { peer, cause: other.err().unwrap_or(RecordError::Truncated) })
             }
         };
-        let result = ack.map_or_else(absent_or_failed, |_| {
-            self.writer.map(Lent::take_back).map_or(Ok(None), take)
-        });
+        let result = match ack {
+            Ok(_) => self.writer.map(Lent::take_back).map_or(Ok(None), take),
+            Err(error) => absent_or_failed(error),
+        };
         self.resolver.settle(result);
         None
     }

@@ -1,6 +1,7 @@
 //! Asking other nodes for blocks.
 
 mod batch;
+mod control;
 mod get;
 mod get_streamed;
 mod put;
@@ -11,8 +12,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use serde::de::DeserializeOwned;
 
+use self::control::Control;
 use self::get_streamed::StreamedGet;
 pub use self::put::PutReceipt;
 use self::retry::{Exchange, Patience};
@@ -20,8 +21,7 @@ use super::protocol::NodeCall;
 use super::{Error, NodeStatus};
 use crate::block::{BlockId, BlockSelector, StorageLevel};
 use crate::master::BlockManagerMaster;
-use crate::net::{Body, ConnectionManagerId, MessageSender, NetError, Promise, Resolver};
-use crate::wire::control;
+use crate::net::{Body, ConnectionManagerId, MessageSender, Promise, Resolver};
 
 /// Puts blocks to other nodes and gets them back. The nodes may be blockwire or Spark.
 ///
@@ -183,7 +183,8 @@ impl BlockClient {
         id: &BlockId,
         open: impl Fn() -> W + Send + Sync + 'static,
     ) -> Promise<Option<W>, Error> {
-        let (open, (resolver, promise)) = (Arc::new(open), self.sender.promise());
+        let open = Arc::new(open);
+        let (resolver, promise) = self.sender.promise();
         let get = move |client: &Self, holder, id: &BlockId| {
             client.begin(holder, |resolver| StreamedGet {
                 id: id.clone(),
@@ -247,22 +248,5 @@ impl BlockClient {
         let (resolver, promise) = self.sender.promise();
         self.run(peer, exchange(resolver));
         promise
-    }
-}
-
-struct Control<T> {
-    call: NodeCall,
-    resolver: Resolver<T, Error>,
-}
-
-impl<T: DeserializeOwned + Send + 'static> Exchange for Control<T> {
-    fn request(&self) -> Body {
-        control::encode(&self.call).into()
-    }
-
-    fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {
-        let decode = |ack| control::decode(ack).map_err(|cause| Error::NotANode { peer, cause });
-        self.resolver.settle(ack.map_err(Error::Net).and_then(decode));
-        None
     }
 }

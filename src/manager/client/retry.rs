@@ -65,7 +65,8 @@ impl BlockClient {
     }
 
     fn attempt(&self, peer: ConnectionManagerId, mut exchange: impl Exchange, mut tries: Tries) {
-        let (patience, timeout) = (self.patience, self.sender.ack_timeout());
+        let patience = self.patience;
+        let timeout = self.sender.ack_timeout();
         self.sender.send_then(peer, exchange.request(), exchange.sink(), move |ack, sender| {
             let client = || Self {
                 sender: sender.clone().with_ack_timeout(timeout).for_follow_ups(),

@@ -20,7 +20,8 @@ pub(super) struct Query {
 
 impl Cluster {
     pub fn locate(self: &Arc<Self>, ids: Vec<BlockId>) -> Promise<Holders, Error> {
-        let ((resolver, promise), mut queries) = (self.promise(), self.queries.lock());
+        let (resolver, promise) = self.promise();
+        let mut queries = self.queries.lock();
         queries.push(Query { ids, resolver });
         let is_first = queries.len() == 1;
         drop(queries);
@@ -36,8 +37,9 @@ impl Cluster {
         id: &BlockId,
         local_loss: Option<Error>,
     ) -> Promise<Option<Bytes>, Error> {
-        let (id, client, (resolver, promise)) =
-            (id.clone(), self.client.clone().for_follow_ups(), self.promise());
+        let id = id.clone();
+        let client = self.client.clone().for_follow_ups();
+        let (resolver, promise) = self.promise();
         self.locate(vec![id.clone()]).then(move |holders| match holders {
             Ok(holders) => client.get_from_any_async(holders.concat(), &id).then(|result| {
                 match (result, local_loss) {
@@ -55,10 +57,8 @@ impl Cluster {
         self: &Arc<Self>,
         job: impl FnOnce(&Arc<Self>) + Send + 'static,
     ) -> bool {
-        let (cluster, Some((lookups, callbacks))) = (Arc::clone(self), self.lookups.lock().clone())
-        else {
-            return false;
-        };
+        let Some((lookups, callbacks)) = self.lookups.lock().clone() else { return false };
+        let cluster = Arc::clone(self);
         lookups.run(move || {
             let _delegation = Delegation::to(callbacks);
             job(&cluster);
@@ -67,7 +67,8 @@ impl Cluster {
     }
 
     fn answer_queries(&self) {
-        let (queries, own) = (std::mem::take(&mut *self.queries.lock()), self.id());
+        let queries = std::mem::take(&mut *self.queries.lock());
+        let own = self.id();
         let ids: Vec<_> = queries.iter().flat_map(|query| query.ids.iter().cloned()).collect();
         let others = |locations: Vec<Location>| {
             let mut holders: Vec<_> = locations

@@ -5,6 +5,7 @@
 //! three never run the engine's callbacks, which could wait for them.
 
 mod lookup;
+mod peers;
 mod repair;
 mod replication;
 mod reporter;
@@ -18,7 +19,8 @@ use parking_lot::Mutex;
 use slab::Slab;
 
 use self::lookup::Query;
-use self::replication::{Peers, Replication};
+use self::peers::Peers;
+use self::replication::Replication;
 use self::reporter::Reporter;
 use super::{BlockClient, Config, Error};
 use crate::master::BlockManagerMaster;
@@ -65,7 +67,8 @@ impl Cluster {
             queries: Mutex::default(),
             threads: Mutex::default(),
         });
-        let (reporting, heartbeat) = (Arc::clone(&cluster), config.heartbeat);
+        let reporting = Arc::clone(&cluster);
+        let heartbeat = config.heartbeat;
         let report = move || {
             let _delegation = Delegation::to(callbacks);
             reporting.keep_reporting(heartbeat, &repairs);

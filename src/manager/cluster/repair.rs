@@ -28,14 +28,15 @@ impl Cluster {
         }
         self.store.raise_replication(id, replication);
         self.reporter.changed(id);
-        let (id, (resolver, promise)) = (id.clone(), self.promise());
+        let id = id.clone();
+        let (resolver, promise) = self.promise();
         let cluster = Arc::clone(self);
         self.locate(vec![id.clone()]).then(move |holders| {
             // A value is encoded first, which is no work for the thread that settled this.
             let holders = holders.unwrap_or_default().concat();
             let sender = cluster.client.sender().clone();
             sender.run_on_worker(move || {
-                cluster.replicate_stored(&id, holders).then(|copies| resolver.settle(copies))
+                cluster.replicate_stored(&id, holders).then(|copies| resolver.settle(copies));
             });
         });
         promise
@@ -45,12 +46,9 @@ impl Cluster {
     pub(super) fn repair(self: &Arc<Self>, ids: &[BlockId]) {
         let mut running = VecDeque::new();
         for batch in ids.chunks(1024) {
-            let Ok(holders) = self
-                .locate(batch.to_vec())
-                .wait()
-                .inspect_err(|cause| debug!("cannot repair: {cause}"))
-            else {
-                return;
+            let holders = match self.locate(batch.to_vec()).wait() {
+                Ok(holders) => holders,
+                Err(cause) => return debug!("cannot repair: {cause}"),
             };
             for (id, holders) in batch.iter().zip(holders) {
                 running.push_back(self.replicate_stored(id, holders));

@@ -1,11 +1,11 @@
 //! Sending copies of a block to other nodes.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
-use foldhash::HashMap;
-use log::{debug, warn};
+
+use log::warn;
 use parking_lot::Mutex;
 
 use super::Cluster;
@@ -13,33 +13,6 @@ use crate::block::{BlockId, BlockSelector, StorageLevel};
 use crate::manager::node::Origin;
 use crate::manager::{BlockClient, Error, PutReceipt};
 use crate::net::{Body, ConnectionManagerId, Promise, Resolver};
-
-const PEER_LIST_LIFETIME: Duration = Duration::from_secs(1);
-/// How long a peer that failed is chosen only as a last resort.
-const DISTRUST: Duration = Duration::from_secs(30);
-
-#[derive(Default)]
-pub(super) struct Peers {
-    nodes: Vec<ConnectionManagerId>,
-    asked_at: Option<Instant>,
-    failed_at: HashMap<ConnectionManagerId, Instant>,
-}
-
-impl Peers {
-    /// At random among the best: one that has not failed lately, on a host that has no copy.
-    fn choose(
-        &self,
-        holders: &[ConnectionManagerId],
-        failed: &[ConnectionManagerId],
-    ) -> Option<ConnectionManagerId> {
-        let candidates =
-            self.nodes.iter().filter(|node| !holders.contains(node) && !failed.contains(node));
-        candidates.copied().min_by_key(|node| {
-            let shares_a_host = holders.iter().any(|holder| holder.addr().ip() == node.addr().ip());
-            (self.failed_at.contains_key(node), shares_a_host, fastrand::u32(..))
-        })
-    }
-}
 
 /// One block on its way to its replicas.
 pub(super) struct Replication {
@@ -98,24 +71,18 @@ impl Cluster {
             copied_to: Vec::new(),
             withdrawals: Vec::new(),
         };
-        let (cluster, id, data, began) =
-            (Arc::clone(self), id.clone(), Box::new(data), Instant::now());
+        let cluster = Arc::clone(self);
+        let id = id.clone();
+        let data = Box::new(data);
+        let began = Instant::now();
         let mut replications = self.replications.lock();
-        let (slot, progress) = (replications.vacant_key(), Mutex::new(progress));
+        let slot = replications.vacant_key();
+        let progress = Mutex::new(progress);
         let replication = Arc::new(Replication { cluster, id, level, data, began, slot, progress });
         replications.insert(Arc::downgrade(&replication));
         drop(replications);
         replication.advance(origin);
-
-        let mut peers = self.peers.lock();
-        if peers
-            .asked_at
-            .is_some_and(|asked| began.saturating_duration_since(asked) > PEER_LIST_LIFETIME)
-        {
-            peers.asked_at = None;
-            drop(peers);
-            self.on_lookup_thread(move |cluster| cluster.refresh_peers(began));
-        }
+        self.refresh_peers_if_old(began);
         promise
     }
 
@@ -123,39 +90,17 @@ impl Cluster {
     /// The promise ends once they are gone, and its result means nothing.
     pub fn withdraw_replicas(&self, blocks: &BlockSelector) -> Promise<(), Error> {
         let (resolver, promise) = self.promise();
-        let (done, all) = (
-            Arc::new(resolver),
-            self.replications
-                .lock()
-                .iter()
-                .filter_map(|(_, weak)| weak.upgrade())
-                .collect::<Vec<_>>(),
-        );
+        let done = Arc::new(resolver);
+        let all = self
+            .replications
+            .lock()
+            .iter()
+            .filter_map(|(_, weak)| weak.upgrade())
+            .collect::<Vec<_>>();
         for replication in all.iter().filter(|replication| blocks.matches(&replication.id)) {
             replication.progress.lock().withdrawals.push(Arc::clone(&done));
         }
         promise
-    }
-
-    /// Asks the master, unless it has been asked since the list was found wanting.
-    fn refresh_peers(&self, wanted_at: Instant) {
-        if self.peers.lock().asked_at > Some(wanted_at) {
-            return;
-        }
-        let asked_at = Instant::now();
-        let nodes = self.master.nodes();
-        let mut peers = self.peers.lock();
-        peers.failed_at.retain(|_, failed| failed.elapsed() < DISTRUST);
-        peers.asked_at = Some(if nodes.is_ok() { asked_at } else { Instant::now() });
-        match nodes {
-            // A master that has just restarted knows only some of the nodes.
-            Ok(nodes) if !nodes.contains(&self.id()) || self.reporter.has_just_rejoined() => {
-                peers.nodes.retain(|node| !nodes.contains(node));
-                peers.nodes.extend(nodes);
-            }
-            Ok(nodes) => peers.nodes = nodes,
-            Err(cause) => debug!("keeping the old list of peers: {cause}"),
-        }
     }
 
     fn replica_client(&self, origin: Origin) -> BlockClient {
@@ -232,7 +177,7 @@ impl Replication {
             }
             Ok(_) => true,
             Err(cause) => {
-                if self.cluster.peers.lock().failed_at.insert(peer, Instant::now()).is_none() {
+                if self.cluster.peers.lock().distrust(peer) {
                     warn!("cannot replicate block {}: {cause}", self.id);
                 }
                 false
@@ -262,24 +207,5 @@ impl Drop for Replication {
                 .remove_async(peer, &self.id)
                 .then(|_| drop(waiting));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn choice_prefers_other_hosts_then_spreads_over_them() {
-        let node = |text: &str| text.parse::<ConnectionManagerId>().unwrap();
-        let [own, neighbour, far, farther] =
-            ["127.0.0.1:1", "127.0.0.1:2", "127.0.0.2:1", "127.0.0.3:1"].map(node);
-        let peers = Peers { nodes: vec![own, neighbour, far, farther], ..Peers::default() };
-        fastrand::seed(1);
-        let chosen: Vec<_> = (0..1000).flat_map(|_| peers.choose(&[own], &[])).collect();
-        let times = |node| chosen.iter().filter(|&&choice| choice == node).count();
-        assert!(times(far) > 400 && times(farther) > 400 && times(far) + times(farther) == 1000);
-        assert_eq!(peers.choose(&[own, far], &[farther]), Some(neighbour));
-        assert_eq!(peers.choose(&[own, far, neighbour], &[farther]), None);
     }
 }

@@ -110,7 +110,9 @@ impl Observer for Reporter {
 impl Cluster {
     pub(super) fn keep_reporting(self: &Arc<Self>, heartbeat: Duration, repairs: &Workers) {
         let reporter = &self.reporter;
-        let (mut is_registered, mut is_away, mut last_report) = (false, false, Instant::now());
+        let mut is_registered = false;
+        let mut is_away = false;
+        let mut last_report = Instant::now();
         loop {
             let mut state = reporter.state.lock();
             let is_idle =
@@ -120,10 +122,13 @@ impl Cluster {
                 is_idle,
                 heartbeat.saturating_sub(last_report.elapsed()),
             );
-            let (changed, waiters) = (mem::take(&mut state.changed), mem::take(&mut state.waiters));
+            let changed = mem::take(&mut state.changed);
+            let waiters = mem::take(&mut state.waiters);
             if state.stage != Stage::Running {
                 drop(state);
-                waiters.into_iter().for_each(|waiter| waiter.settle(Ok(false)));
+                for waiter in waiters {
+                    waiter.settle(Ok(false));
+                }
                 break;
             }
             drop(state);
@@ -151,7 +156,9 @@ impl Cluster {
                     &mut is_registered,
                 );
             }
-            waiters.into_iter().for_each(|waiter| waiter.settle(Ok(!is_away)));
+            for waiter in waiters {
+                waiter.settle(Ok(!is_away));
+            }
         }
         if is_registered {
             let _ = catch_unwind(AssertUnwindSafe(|| self.master.unregister(self.id())));
@@ -178,7 +185,9 @@ impl Cluster {
         }
         let behind = if state.is_master_slow { mem::take(&mut state.waiters) } else { Vec::new() };
         drop(state);
-        behind.into_iter().for_each(|waiter| waiter.settle(Ok(false)));
+        for waiter in behind {
+            waiter.settle(Ok(false));
+        }
     }
 
     fn bring_master_up_to_date(

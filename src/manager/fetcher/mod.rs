@@ -107,6 +107,22 @@ impl Fetcher {
 }
 
 /// A [`Fetcher`] as a `Stream`.
+///
+/// ```
+/// # use blockwire::{BlockId, BlockManager, StorageLevel};
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), blockwire::Error> {
+/// let node = BlockManager::start(Default::default())?;
+/// let id = BlockId::shuffle(0, 0, 0);
+/// node.put_async(&id, "output", StorageLevel::MEMORY_ONLY_SER).await?;
+///
+/// let mut blocks = node.fetch([(node.id(), id, 6)], Default::default()).into_stream();
+/// while let Some((_, bytes)) = blocks.next_block().await {
+///     assert_eq!(bytes?, "output");
+/// }
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Debug)]
 pub struct FetchStream(Fetcher);
 
@@ -173,7 +189,8 @@ impl State {
         if let Some(holder) = search.untried.pop() {
             return self.schedule.add(holder, block);
         }
-        let (id, mut failures) = (block.id, std::mem::take(&mut search.failures));
+        let id = block.id;
+        let mut failures = std::mem::take(&mut search.failures);
         failures.retain(|failure| !matches!(failure, Error::NotFound { .. }));
         let error = match failures.len() {
             0 | 1 => failures.pop().unwrap_or_else(|| Error::NotFound { id: id.clone() }),
@@ -212,8 +229,8 @@ impl Fetch {
     }
 
     fn read_locally(&self, ids: Vec<BlockId>) -> Promise<BatchResults, Error> {
-        let (store, (resolver, promise)) =
-            (Arc::clone(&self.node.store), self.client.sender().promise());
+        let store = Arc::clone(&self.node.store);
+        let (resolver, promise) = self.client.sender().promise();
         let read =
             move || resolver.settle(Ok(ids.iter().map(|id| Ok(store.get_bytes(id)?)).collect()));
         self.client.sender().run_on_worker(read);
@@ -226,8 +243,9 @@ impl Fetch {
         request: Request,
         results: Result<BatchResults, Error>,
     ) {
-        let (mut blocks, mut state, mut first_failures) =
-            (request.blocks, self.state.lock(), Vec::new());
+        let mut blocks = request.blocks;
+        let mut state = self.state.lock();
+        let mut first_failures = Vec::new();
         state.schedule.charged -= request.charge;
         state.schedule.end_request(peer);
         let results = results.unwrap_or_else(|error| {
@@ -270,7 +288,8 @@ impl Fetch {
         let fetch = Arc::downgrade(self);
         holders.then(move |holders| {
             let Some(fetch) = fetch.upgrade() else { return };
-            let (mut answers, mut state) = (holders.map(Vec::into_iter), fetch.state.lock());
+            let mut answers = holders.map(Vec::into_iter);
+            let mut state = fetch.state.lock();
             for (mut block, failure) in blocks {
                 let listed = answers.as_mut().ok().and_then(Iterator::next);
                 // Once the master has dropped its only holder, asking again cannot help.
@@ -293,6 +312,8 @@ impl Fetch {
         let waker = state.waker.take();
         self.arrival.notify_one();
         self.send_what_fits(state);
-        waker.into_iter().for_each(Waker::wake);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
     }
 }

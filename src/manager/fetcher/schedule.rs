@@ -64,10 +64,8 @@ impl Schedule {
 
     pub fn add(&mut self, peer: ConnectionManagerId, block: Wanted) {
         // A request is at most a fifth of the budget, so that five nodes can be read at once.
-        let (most_bytes, most_blocks) = (
-            self.config.bytes_in_flight / 5,
-            self.config.blocks_per_peer / self.requests_at_once(),
-        );
+        let most_bytes = self.config.bytes_in_flight / 5;
+        let most_blocks = self.config.blocks_per_peer / self.requests_at_once();
         let has_room = |request: &&mut Request| {
             request.charge + block.charge <= most_bytes && request.blocks.len() < most_blocks
         };

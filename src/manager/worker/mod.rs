@@ -75,20 +75,19 @@ impl Handler for BlockManagerWorker {
     }
 
     fn handle(&self, request: Request, responder: Responder) {
+        let records = match self.parse(request.body.clone()) {
+            Ok(records) => records,
+            Err(refusal) => return responder.answer(Err(refusal)),
+        };
+        if records.first().is_some_and(|first| first.kind == control::KIND) {
+            return self.control(request.body, responder);
+        }
         let size = request.body.len();
-        match self.parse(request.body.clone()) {
-            Ok(records) if records.first().is_some_and(|first| first.kind == control::KIND) => {
-                self.control(request.body, responder)
+        let admitted = self.admit(&records, size);
+        match admitted.and_then(|share| Ok((self.run(records, size, request.dialect)?, share))) {
+            Ok(((gots, puts), share)) => {
+                Answer::new(gots, puts, responder, share).send_once_complete();
             }
-            Ok(records) => match self
-                .admit(&records, size)
-                .and_then(|share| Ok((self.run(records, size, request.dialect)?, share)))
-            {
-                Ok(((gots, puts), share)) => {
-                    Answer::new(gots, puts, responder, share).send_once_complete()
-                }
-                Err(refusal) => responder.answer(Err(refusal)),
-            },
             Err(refusal) => responder.answer(Err(refusal)),
         }
     }
@@ -101,7 +100,8 @@ impl Handler for BlockManagerWorker {
         };
         let level = StorageLevel::try_from(level)?;
         if level.uses_memory() && !level.uses_disk() {
-            let (size, budget) = (data_len as u64, self.node.store.stats().memory_budget);
+            let size = data_len as u64;
+            let budget = self.node.store.stats().memory_budget;
             return if size > budget {
                 Err(StoreError::TooLarge { id, size, budget }.into())
             } else {
@@ -197,13 +197,13 @@ impl BlockManagerWorker {
         for Record { kind, id, data } in records {
             match (kind, &mut reply) {
                 (RecordKind::Get, Some(reply)) => {
-                    reply.find_and_add(&id, &self.node.store, &self.pinned, self.sender.pool())?
+                    reply.find_and_add(&id, &self.node.store, &self.pinned, self.sender.pool())?;
                 }
                 (RecordKind::Put(level), reply)
                     if !reply.as_ref().is_some_and(Reply::has_failed) =>
                 {
-                    let (level, content) =
-                        (level.try_into()?, Content::Bytes(unpinned(data, message_size)));
+                    let level = level.try_into()?;
+                    let content = Content::Bytes(unpinned(data, message_size));
                     puts.push(StartedPut {
                         report: self.node.put(&id, content, level, None, Origin::Peer)?,
                         id,

@@ -60,13 +60,10 @@ impl Reply {
             pin.as_ref().map(|_| pool.take(size as usize, true))
         };
         match (store.find(id, &mut cache_buffer), pin) {
-            (Ok(Some(Found::Memory(Content::Bytes(bytes)))), Some(pin)) => self.add(
-                id,
-                Some(Found::Memory(Content::Bytes(Bytes::from_owner(Pinned {
-                    bytes,
-                    _share: pin,
-                })))),
-            ),
+            (Ok(Some(Found::Memory(Content::Bytes(bytes)))), Some(pin)) => {
+                let pinned = Bytes::from_owner(Pinned { bytes, _share: pin });
+                self.add(id, Some(Found::Memory(Content::Bytes(pinned))))
+            }
             (Ok(found), _) => self.add(id, found),
             (Err(StoreError::Lost { cause, .. }), _) => {
                 self.note_absence(id, Some(&cause.to_string()));
@@ -136,8 +133,8 @@ pub(super) fn check_size<'a>(
         let head = RecordHead { kind: RecordKind::Got, id: id.clone(), data_len: 0 };
         Some(status.size().saturating_add(head.encoded_len() as u64))
     };
-    let (size, limit) =
-        (ids.filter_map(record_size).fold(0, u64::saturating_add), limits.largest_message());
+    let size = ids.filter_map(record_size).fold(0, u64::saturating_add);
+    let limit = limits.largest_message();
     if size > limit as u64 { Err(NetError::TooLarge { size, limit }) } else { Ok(()) }
 }
 

@@ -53,7 +53,7 @@ impl Spool for PutSpool {
         match node.finish_streamed(&id, level, writer) {
             Ok(report) => {
                 Answer::new(None, vec![StartedPut { id, level, report }], responder, None)
-                    .send_once_complete()
+                    .send_once_complete();
             }
             Err(cause) => responder.answer(Err(cause.into())),
         }

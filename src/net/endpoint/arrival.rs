@@ -56,7 +56,6 @@ pub(super) struct Intake<'a> {
     /// Whether the transit budget can afford reused buffers, which are resident before they are filled.
     pub is_roomy: bool,
     pub is_logged_in: bool,
-
     pub handler: Option<&'a dyn Handler>,
     pub pending: &'a mut Map<i32, Pending>,
     pub arrived: &'a mut Vec<Arrived>,
@@ -99,8 +98,9 @@ impl Arrival {
         let (missing, began) = (header.total_size, intake.now);
         let mut arrival =
             Self { header, missing, target: None, began, last_stride: (began, missing) };
-        let (envelope, size, limit) =
-            (header.envelope, header.total_size, intake.limits.largest_message());
+        let envelope = header.envelope;
+        let size = header.total_size;
+        let limit = intake.limits.largest_message();
         let is_awaited = || {
             intake.pending.get(&envelope.ack_id).is_some_and(|asked| from.speaks_for(asked.peer))
         };
@@ -124,9 +124,10 @@ impl Arrival {
 
     fn refuse(&mut self, error: NetError, intake: &mut Intake<'_>) {
         let envelope = self.header.envelope;
-        intake.arrived.push(match envelope.is_ack() {
-            true => Arrived::RefusedAck(envelope, error),
-            false => Arrived::RefusedRequest(envelope.id, error.into()),
+        intake.arrived.push(if envelope.is_ack() {
+            Arrived::RefusedAck(envelope, error)
+        } else {
+            Arrived::RefusedRequest(envelope.id, error.into())
         });
     }
 
@@ -168,7 +169,7 @@ impl Arrival {
         match self.target.take_if(|(_, buffer)| buffer.missing() == 0) {
             None => {}
             Some((Use::WholeBody, buffer)) => {
-                intake.arrived.push(Arrived::Message(envelope, buffer.freeze()))
+                intake.arrived.push(Arrived::Message(envelope, buffer.freeze()));
             }
             Some((Use::Preview, buffer)) => self.choose_use(buffer, intake),
             Some((Use::SpoolPiece, buffer)) => self.pass_to_spool(buffer, intake),

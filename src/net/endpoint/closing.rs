@@ -52,12 +52,11 @@ impl<S: Sockets> Endpoint<S> {
 
     pub(super) fn close_sending(&mut self, key: Key, error: &NetError, grace: Duration) {
         let Some(connection) = self.sending.get(key) else { return };
+        let peer = connection.peer;
         // A client that goes away in the middle of an answer is no news, but one that cannot be dialled is.
-        let (peer, drops_acks) = (
-            connection.peer,
-            connection.reply_bytes > 0
-                && !matches!(error, NetError::ConnectionLost { cause, .. } if !is_peers_fault(cause)),
-        );
+        let has_gone_away =
+            matches!(error, NetError::ConnectionLost { cause, .. } if !is_peers_fault(cause));
+        let drops_acks = connection.reply_bytes > 0 && !has_gone_away;
         // A connection that never had data of ours was there for the peer's login.
         let peer_relied_on_it =
             connection.has_carried_acks || matches!(connection.login, ClientLogin::NotStarted);
@@ -85,10 +84,9 @@ impl<S: Sockets> Endpoint<S> {
     pub(super) fn lose_acks(&mut self, id: ConnectionManagerId) {
         self.stop_serving(id);
         for &key in self.peers.get(&id).into_iter().flat_map(|peer| &peer.receiving) {
-            self.receiving
-                .get_mut(key)
-                .into_iter()
-                .for_each(|connection| connection.is_doomed = true);
+            if let Some(connection) = self.receiving.get_mut(key) {
+                connection.is_doomed = true;
+            }
         }
         self.arm(self.now);
     }
@@ -110,11 +108,13 @@ impl<S: Sockets> Endpoint<S> {
         for id in connection.identity.iter().flat_map(|identity| identity.names()) {
             let Some(peer) = self.peers.get_mut(&id) else { continue };
             peer.receiving.retain(|&mut other| other != key);
-            let (sending, was_last) = (peer.sending, peer.receiving.is_empty());
+            let sending = peer.sending;
+            let was_last = peer.receiving.is_empty();
             // Only a connection that has logged in can have lost an ack.
             if connection.login.is_done() && !self.has_logged_in(id) {
                 let grace = if sending.is_some() { GRACE_WITHOUT } else { Duration::ZERO };
-                let (cause, dialect) = (Arc::clone(&cause), self.dialect_of(id));
+                let cause = Arc::clone(&cause);
+                let dialect = self.dialect_of(id);
                 self.fail_requests(
                     id,
                     &NetError::ConnectionLost { peer: id, cause, dialect, dialled_back: true },
@@ -125,7 +125,9 @@ impl<S: Sockets> Endpoint<S> {
             let is_unused = |&key: &Key| {
                 self.sending.get(key).is_some_and(|c| matches!(c.login, ClientLogin::NotStarted))
             };
-            sending.filter(|_| was_last).filter(is_unused).inspect(|&key| self.remove_sending(key));
+            if was_last && let Some(key) = sending.filter(is_unused) {
+                self.remove_sending(key);
+            }
             self.serve(id);
         }
     }
@@ -135,7 +137,9 @@ impl<S: Sockets> Endpoint<S> {
         let by = self.after(PATIENCE_AFTER_FAILURE);
         let peer = self.peers.entry(id).or_default();
         peer.closing_by.get_or_insert(by);
-        peer.sending.inspect(|&key| self.schedule_write(key));
+        if let Some(key) = peer.sending {
+            self.schedule_write(key);
+        }
         self.arm(by);
     }
 
@@ -153,7 +157,9 @@ impl<S: Sockets> Endpoint<S> {
         }
         let cause = || io::Error::other("we closed it, because one of its requests failed");
         self.stop_serving(id);
-        sending.inspect(|&key| self.lose_sending(key, cause()));
+        if let Some(key) = sending {
+            self.lose_sending(key, cause());
+        }
         receiving.into_iter().for_each(|key| self.lose_receiving(key, cause()));
     }
 

@@ -6,7 +6,6 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::login::EARLY_REQUEST_PATIENCE;
 use super::receiving::ReceivingConnection;
 use super::sending::SendingConnection;
 use super::{Endpoint, Key, Sockets};
@@ -75,36 +74,16 @@ impl<S: Sockets> Endpoint<S> {
         connection: &SendingConnection<S::Stream>,
     ) -> Option<(Instant, Duration)> {
         let config = &self.shared.config;
-        let limit = match () {
-            _ if !connection.is_established || connection.login.is_under_way() => {
-                config.connect_timeout
-            }
-            _ if connection.outbox.is_mid_write()
-                && connection.read_ahead_bytes > 0
-                && !self.hungry.is_empty() =>
-            {
-                config.stall_timeout.min(STALL_WHILE_OTHERS_WAIT)
-            }
-            _ if connection.outbox.is_mid_write() => config.stall_timeout,
-            _ => return None,
+        let limit = if !connection.is_established || connection.login.is_under_way() {
+            config.connect_timeout
+        } else if !connection.outbox.is_mid_write() {
+            return None;
+        } else if connection.read_ahead_bytes > 0 && !self.hungry.is_empty() {
+            config.stall_timeout.min(STALL_WHILE_OTHERS_WAIT)
+        } else {
+            config.stall_timeout
         };
         Some((later(connection.last_progress, limit), limit))
-    }
-
-    fn check_early_requests(&mut self, key: Key) {
-        let holds_some = |c: &&SendingConnection<_>| {
-            !c.login.is_under_way() && c.early.as_ref().is_some_and(|early| !early.held.is_empty())
-        };
-        match self
-            .sending
-            .get(key)
-            .filter(holds_some)
-            .map(|c| c.last_progress + EARLY_REQUEST_PATIENCE)
-        {
-            Some(due) if due <= self.now => self.release_early_requests(key),
-            Some(due) => self.arm(due),
-            None => {}
-        }
     }
 
     fn check_sending(&mut self, key: Key) {
@@ -148,8 +127,8 @@ impl<S: Sockets> Endpoint<S> {
                 .identity
                 .filter(|_| connection.login.is_done())
                 .map(|identity| identity.peer);
-            let (sending, limit) =
-                (peer.and_then(|peer| self.peers.get(&peer)?.sending), config.stall_timeout);
+            let sending = peer.and_then(|peer| self.peers.get(&peer)?.sending);
+            let limit = config.stall_timeout;
             self.lose_receiving(key, stalled(limit));
             if let Some(sending) =
                 sending.filter(|_| peer.is_some_and(|peer| !self.has_logged_in(peer)))
@@ -167,10 +146,9 @@ impl<S: Sockets> Endpoint<S> {
                 );
             }
             let log_in_by = self.after(config.login_timeout);
-            self.receiving
-                .get_mut(key)
-                .into_iter()
-                .for_each(|connection| connection.log_in_by = log_in_by);
+            if let Some(connection) = self.receiving.get_mut(key) {
+                connection.log_in_by = log_in_by;
+            }
         }
         self.arm_receiving(key);
     }

@@ -19,7 +19,8 @@ impl<S: Sockets> Endpoint<S> {
     }
 
     fn dial(&mut self, id: ConnectionManagerId) -> io::Result<Key> {
-        let (listen, limit) = (self.shared.config.listen, self.limits().connections);
+        let listen = self.shared.config.listen;
+        let limit = self.limits().connections;
         let key = self.sending.next_key(limit);
         let key = key.ok_or_else(|| {
             io::Error::other(format!("this node is at its limit of {limit} connections"))
@@ -58,7 +59,7 @@ impl<S: Sockets> Endpoint<S> {
         if !connection.is_established {
             match connection.stream.is_established() {
                 Ok(true) => {
-                    (connection.is_established, connection.last_progress) = (true, self.now)
+                    (connection.is_established, connection.last_progress) = (true, self.now);
                 }
                 Ok(false) => return,
                 Err(cause) => return self.lose_sending(key, cause),

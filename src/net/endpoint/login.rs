@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use log::warn;
 
+use super::early::EARLY_REQUEST_PATIENCE;
 use super::peer::Identity;
 use super::receiving::malformed;
 use super::{Endpoint, Key, Sockets, Stream};
@@ -16,19 +17,6 @@ use crate::wire::sasl::{self, ExpectedProof, SaslError, Secret, SecurityMessage,
 const BYTES_BEFORE_LOGIN: usize = 8 << 10;
 /// A peer that sends data first has no secret, and learns of its mistake when we close.
 const TIME_AFTER_EARLY_DATA: Duration = Duration::from_secs(1);
-
-/// Spark 1.0 and 1.1 block one of 20 threads for each ack that waits for their own login, and need
-/// a free one to finish it. So until a peer has logged in, it gets only this many requests.
-const EARLY_REQUESTS: usize = 8;
-/// Any peer whose first answers are slow gets the others after this long.
-pub(super) const EARLY_REQUEST_PATIENCE: Duration = Duration::from_secs(2);
-
-/// Our requests to a peer that has yet to log in.
-#[derive(Default)]
-pub(super) struct EarlyRequests {
-    sent: usize,
-    pub held: Vec<(i32, Body)>,
-}
 
 /// Our login on a sending connection.
 pub(super) enum ClientLogin {
@@ -82,29 +70,6 @@ impl ServerLogin {
 }
 
 impl<S: Sockets> Endpoint<S> {
-    /// Queues a request, or keeps it back until the peer has logged in.
-    pub(super) fn enqueue_request(&mut self, key: Key, id: i32, body: Body) {
-        match self.sending.get_mut(key).and_then(|connection| connection.early.as_mut()) {
-            Some(early) if early.sent == EARLY_REQUESTS => {
-                early.held.push((id, body));
-                self.arm(self.after(EARLY_REQUEST_PATIENCE));
-            }
-            early => {
-                early.into_iter().for_each(|early| early.sent += 1);
-                self.enqueue(key, Envelope::request(id), body);
-            }
-        }
-    }
-
-    pub(super) fn release_early_requests(&mut self, key: Key) {
-        let early = self.sending.get_mut(key).and_then(|connection| connection.early.take());
-        for (id, body) in early.into_iter().flat_map(|early| early.held) {
-            if self.pending.contains_key(&id) {
-                self.enqueue(key, Envelope::request(id), body);
-            }
-        }
-    }
-
     pub(super) fn has_logged_in(&self, id: ConnectionManagerId) -> bool {
         let keys = self.peers.get(&id).into_iter().flat_map(|peer| &peer.receiving);
         keys.filter_map(|&key| self.receiving.get(key)).any(|connection| connection.login.is_done())
@@ -149,53 +114,55 @@ impl<S: Sockets> Endpoint<S> {
         body: &[u8],
     ) {
         let Some(secret) = self.shared.config.secret.clone() else {
-            if self
-                .receiving
-                .get_mut(key)
-                .is_some_and(|c| std::mem::replace(&mut c.has_tried_login, true))
-            {
-                return self.lose_receiving(
-                    key,
-                    malformed("it keeps logging in, but this node has no secret"),
-                );
-            }
-            warn!("{} wants to log in, but this node has no secret", from.peer);
-            let can_say_so = self.dialect_of(from.peer).has_error_acks();
-            let answer = if can_say_so {
-                Err("this node has no secret".into())
-            } else {
-                Ok(Body::default())
-            };
-            return self.send_answer(from.peer, envelope.id, answer);
+            return self.decline_login(key, from.peer, envelope.id);
         };
         let outcome = SecurityMessage::decode(body).and_then(|message| match message.step()? {
             step @ (Step::Hello | Step::Response) => {
                 self.continue_their_login(key, from, &secret, step, message)
             }
-            Step::Challenge | Step::Proof => {
-                // A peer with several interfaces may answer from another than the one that we dialled.
-                let others = self
-                    .sending
-                    .iter()
-                    .filter(|(_, c)| c.login.is_under_way() && from.speaks_for(c.peer));
-                let mut candidates = self.sending_keys(from).chain(others.map(|(key, _)| key));
-                let ours = candidates.find(|&key| self.connection_id(key) == message.connection_id);
-                drop(candidates);
-                let login = self.receiving.get(key).map(|connection| &connection.login);
-                match (ours, login) {
-                    (Some(sending), _) => self.continue_our_login(key, sending, &secret, message),
-                    (None, Some(ServerLogin::Open { nonce: Some(_), .. })) => {
-                        return Err(SaslError::Directive("response"));
-                    }
-                    // It answers a connection of ours that has closed since.
-                    (None, _) => {}
-                }
-                Ok(())
-            }
+            Step::Challenge | Step::Proof => self.route_to_our_login(key, from, &secret, message),
         });
         if let Err(cause) = outcome {
             self.lose_receiving(key, malformed(cause));
         }
+    }
+
+    fn decline_login(&mut self, key: Key, peer: ConnectionManagerId, message_id: i32) {
+        let Some(connection) = self.receiving.get_mut(key) else { return };
+        if std::mem::replace(&mut connection.has_tried_login, true) {
+            let cause = malformed("it keeps logging in, but this node has no secret");
+            return self.lose_receiving(key, cause);
+        }
+        warn!("{peer} wants to log in, but this node has no secret");
+        let can_say_so = self.dialect_of(peer).has_error_acks();
+        let answer =
+            if can_say_so { Err("this node has no secret".into()) } else { Ok(Body::default()) };
+        self.send_answer(peer, message_id, answer);
+    }
+
+    fn route_to_our_login(
+        &mut self,
+        key: Key,
+        from: Identity,
+        secret: &Secret,
+        message: SecurityMessage,
+    ) -> Result<(), SaslError> {
+        // A peer with several interfaces may answer from another than the one that we dialled.
+        let others =
+            self.sending.iter().filter(|(_, c)| c.login.is_under_way() && from.speaks_for(c.peer));
+        let ours = self
+            .sending_keys(from)
+            .chain(others.map(|(key, _)| key))
+            .find(|&key| self.connection_id(key) == message.connection_id);
+        match (ours, self.receiving.get(key).map(|connection| &connection.login)) {
+            (Some(sending), _) => self.continue_our_login(key, sending, secret, message),
+            (None, Some(ServerLogin::Open { nonce: Some(_), .. })) => {
+                return Err(SaslError::Directive("response"));
+            }
+            // It answers a connection of ours that has closed since.
+            (None, _) => {}
+        }
+        Ok(())
     }
 
     fn continue_their_login(
@@ -220,10 +187,9 @@ impl<S: Sockets> Endpoint<S> {
             (ServerLogin::Open { .. }, _) => return Err(SaslError::Malformed),
         };
         if step == Step::Response {
-            self.sending_keys(from)
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|key| self.release_early_requests(key));
+            for key in self.sending_keys(from).collect::<Vec<_>>() {
+                self.release_early_requests(key);
+            }
         }
         let peer = from.peer;
         match self.connection_to(peer) {
@@ -232,7 +198,7 @@ impl<S: Sockets> Endpoint<S> {
                 self.send_token(sending, message_id, message.connection_id, token);
             }
             Err(cause) => {
-                self.lose_receiving(key, malformed(format!("cannot dial {peer} back: {cause}")))
+                self.lose_receiving(key, malformed(format!("cannot dial {peer} back: {cause}")));
             }
         }
         Ok(())

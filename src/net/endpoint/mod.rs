@@ -7,6 +7,7 @@ mod arrival;
 mod closing;
 mod deadlines;
 mod dialling;
+mod early;
 mod login;
 mod peer;
 mod reading;
@@ -208,13 +209,13 @@ impl<S: Sockets> Endpoint<S> {
             Command::Answer(ticket, answer) => self.handle_answer(ticket, answer),
             Command::Handled(ticket) => self.handle_returned(ticket),
             Command::Fed { connection, message_id, piece } => {
-                self.handle_fed(connection, message_id, piece)
+                self.handle_fed(connection, message_id, piece);
             }
             Command::Spooled { slot, bytes, sink } => self.handle_spooled(slot, bytes, sink),
             Command::SetHandler(handler) => self.handler = Some(handler),
             Command::SetDialect(peer, dialect) => drop(self.dialects.insert(peer, dialect)),
             Command::After(delay, job) => {
-                drop(self.timers.insert((self.after(delay), self.ids.issue()), job))
+                drop(self.timers.insert((self.after(delay), self.ids.issue()), job));
             }
             Command::RunOnWorker(job) => self.threads.workers.run(job),
             Command::PublishStats(published) => {

@@ -63,8 +63,8 @@ impl Identity {
     ) -> Self {
         let mut observed = source;
         observed.set_port(claimed.port());
-        let (observed, named) =
-            (ConnectionManagerId::from(observed), ConnectionManagerId::from(claimed));
+        let observed = ConnectionManagerId::from(observed);
+        let named = ConnectionManagerId::from(claimed);
         let (peer, alias) = if trusted.iter().any(|network| network.contains(&claimed.ip())) {
             (named, Some(observed))
         } else {

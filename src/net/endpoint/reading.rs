@@ -14,7 +14,8 @@ const MESSAGES_PER_TURN: usize = 32;
 
 impl<S: Sockets> Endpoint<S> {
     pub fn handle_accepted(&mut self, mut stream: S::Stream) {
-        let (from, limit) = (stream.link().from, self.limits().connections);
+        let from = stream.link().from;
+        let limit = self.limits().connections;
         let Some(key) = self.receiving.next_key(limit) else {
             self.stats.connections_rejected += 1;
             return warn!(
@@ -124,18 +125,18 @@ impl<S: Sockets> Endpoint<S> {
         match arrived {
             Arrived::FirstHeader(header) => self.pair(key, from, header),
             Arrived::Message(envelope, body) if envelope.security => {
-                self.handle_login_message(key, from, envelope, &body)
+                self.handle_login_message(key, from, envelope, &body);
             }
             Arrived::Message(envelope, _) | Arrived::RefusedAck(envelope, _) if !is_logged_in => {
                 self.handle_before_login(key, from, envelope);
             }
             _ if !is_logged_in => {}
             Arrived::Message(envelope, body) if envelope.is_ack() => {
-                self.handle_ack(key, from, envelope, Ok(body))
+                self.handle_ack(key, from, envelope, Ok(body));
             }
             Arrived::Message(envelope, body) => self.handle_request(from.peer, envelope.id, body),
             Arrived::RefusedAck(envelope, error) => {
-                self.handle_ack(key, from, envelope, Err(error))
+                self.handle_ack(key, from, envelope, Err(error));
             }
             Arrived::RefusedRequest(id, refusal) => self.refuse_arriving(key, id, refusal),
             Arrived::SpoolOpened(envelope, sink) => self.open_spool(key, from.peer, envelope, sink),

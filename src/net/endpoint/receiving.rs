@@ -83,10 +83,12 @@ impl<T: Stream> ReceivingConnection<T> {
         let (id, left) = chunk.unwrap_or_default();
         let direct = if chunk.is_some() { self.arrivals.spare(id, left) } else { &mut [] };
         let direct_len = direct.len();
-        let scratch_len = match () {
-            _ if direct_len > 0 && direct_len < left => 0,
-            _ if self.expects_large && direct_len == left => LOOKAHEAD,
-            _ => scratch.len(),
+        let scratch_len = if direct_len > 0 && direct_len < left {
+            0
+        } else if self.expects_large && direct_len == left {
+            LOOKAHEAD
+        } else {
+            scratch.len()
         };
         let scratch = &mut scratch[..scratch_len.min(allowance)];
 

@@ -129,7 +129,9 @@ impl<S: Sockets> Endpoint<S> {
     pub(super) fn take_completion(&mut self, id: i32) -> Option<Completion> {
         let pending = self.pending.remove(&id)?;
         self.settled.add(pending.size);
-        pending.spooled_ack.inspect(|&(key, message_id)| self.stop_arriving(key, message_id));
+        if let Some((key, message_id)) = pending.spooled_ack {
+            self.stop_arriving(key, message_id);
+        }
         if let Some(peer) = self.peers.get_mut(&pending.peer) {
             peer.owed -= 1;
             if peer.sending.is_none() {
@@ -191,10 +193,9 @@ impl<S: Sockets> Endpoint<S> {
     /// Frees what is queued or half received for requests that nobody waits for any more.
     pub(super) fn release_payloads(&mut self) {
         for connection in self.sending.values_mut() {
-            connection
-                .early
-                .iter_mut()
-                .for_each(|early| early.held.retain(|(id, _)| self.pending.contains_key(id)));
+            if let Some(early) = &mut connection.early {
+                early.held.retain(|(id, _)| self.pending.contains_key(id));
+            }
             connection.outbox.withdraw_requests(|id| {
                 let unwanted = !self.pending.contains_key(&id);
                 if unwanted {

@@ -3,7 +3,8 @@
 use std::io;
 use std::time::Instant;
 
-use super::login::{ClientLogin, EarlyRequests};
+use super::early::EarlyRequests;
+use super::login::ClientLogin;
 use super::{Map, Stream};
 use crate::net::ConnectionManagerId;
 use crate::net::body::Feed;

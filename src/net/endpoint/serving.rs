@@ -46,7 +46,8 @@ impl<S: Sockets> Endpoint<S> {
         }
         request.is_crowded = false;
 
-        let (charge, limit) = (request.body.len() + MESSAGE_OVERHEAD, self.limits().transit());
+        let charge = request.body.len() + MESSAGE_OVERHEAD;
+        let limit = self.limits().transit();
         // One that waits for its peer to read may wait long, and cannot be shed meanwhile.
         let waiting =
             if may_start { peer.backlog_bytes } else { self.usage.backlog_bytes + charge };
@@ -58,8 +59,9 @@ impl<S: Sockets> Endpoint<S> {
         let peer = self.peers.entry(sender).or_default();
         peer.backlog_bytes += charge;
         self.usage.backlog_bytes += charge;
-        if may_start { &mut peer.waiting_for_worker } else { &mut peer.waiting_for_room }
-            .push_back((ticket, request));
+        let queue =
+            if may_start { &mut peer.waiting_for_worker } else { &mut peer.waiting_for_room };
+        queue.push_back((ticket, request));
         self.start_waiting(sender);
     }
 
@@ -135,10 +137,13 @@ impl<S: Sockets> Endpoint<S> {
                 self.0.command(Command::Handled(self.1));
             }
         }
-        let (running, handler) = (Running(Arc::clone(&self.shared), ticket), self.handler.clone());
+        let running = Running(Arc::clone(&self.shared), ticket);
+        let handler = self.handler.clone();
         self.threads.workers.run(move || {
             let responder = Responder::new(Arc::clone(&running.0), ticket);
-            handler.inspect(|handler| handler.handle(request, responder));
+            if let Some(handler) = handler {
+                handler.handle(request, responder);
+            }
             drop(running);
         });
     }
@@ -201,7 +206,8 @@ impl<S: Sockets> Endpoint<S> {
                 return self.lose_acks(peer);
             }
         };
-        let (id, limit) = (self.ids.issue(), self.limits().largest_message());
+        let id = self.ids.issue();
+        let limit = self.limits().largest_message();
         let answer = answer.and_then(|body| match body.len() {
             size if size > limit as u64 => Err(NetError::TooLarge { size, limit }.into()),
             _ => Ok(body),
@@ -237,7 +243,8 @@ impl<S: Sockets> Endpoint<S> {
         let Some(connection) = peer.sending.and_then(|key| self.sending.get(key)) else {
             return true;
         };
-        let (limits, (count, _)) = (self.limits(), connection.outbox.queued_acks());
+        let limits = self.limits();
+        let (count, _) = connection.outbox.queued_acks();
         count == 0
             || (count < limits.queued_replies
                 && connection.reply_bytes < limits.queued_reply_bytes.min(limits.transit() / 4)

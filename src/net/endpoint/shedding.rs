@@ -17,7 +17,8 @@ const MOVING: Duration = Duration::from_millis(250);
 impl<S: Sockets> Endpoint<S> {
     /// Call this after reading from `key`.
     pub(super) fn enforce_budget(&mut self, key: Key) {
-        let (own_limit, limit) = (self.limits().transit_per_connection(), self.limits().transit());
+        let own_limit = self.limits().transit_per_connection();
+        let limit = self.limits().transit();
         let own_charge =
             self.receiving.get(key).map_or(0, |connection| connection.arrivals.charge());
         if own_charge > own_limit {

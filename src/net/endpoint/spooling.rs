@@ -40,7 +40,9 @@ impl<S: Sockets> Endpoint<S> {
         sink: Sink,
     ) {
         let Some(connection) = self.receiving.get_mut(key) else { return };
-        let (sink, pieces, stage) = (Some(sink), Vec::new(), Stage::Arriving);
+        let sink = Some(sink);
+        let pieces = Vec::new();
+        let stage = Stage::Arriving;
         let slot =
             self.spools.insert(Spooling { connection: key, peer, envelope, sink, pieces, stage });
         connection.spools.push((envelope.id, slot));
@@ -63,11 +65,10 @@ impl<S: Sockets> Endpoint<S> {
         self.usage.held_bytes += data.len();
         self.spools[slot].pieces.push(data);
         if is_last {
-            self.spools[slot].stage = match envelope.is_ack() {
-                true => {
-                    self.take_completion(envelope.ack_id).map_or(Stage::Cancelled, Stage::WholeAck)
-                }
-                false => Stage::WholeRequest(self.issue_ticket(peer, message_id, 0)),
+            self.spools[slot].stage = if envelope.is_ack() {
+                self.take_completion(envelope.ack_id).map_or(Stage::Cancelled, Stage::WholeAck)
+            } else {
+                Stage::WholeRequest(self.issue_ticket(peer, message_id, 0))
             };
         }
         self.advance_spool(slot);
@@ -89,12 +90,12 @@ impl<S: Sockets> Endpoint<S> {
             Err(cause) => {
                 match mem::replace(&mut self.spools[slot].stage, Stage::Cancelled) {
                     Stage::Arriving if envelope.is_ack() => {
-                        self.settle(envelope.ack_id, Err(NetError::Sink(cause.into())))
+                        self.settle(envelope.ack_id, Err(NetError::Sink(cause.into())));
                     }
                     Stage::Arriving => self.refuse_arriving(connection, envelope.id, cause.into()),
                     Stage::WholeRequest(ticket) => self.handle_answer(ticket, Err(cause.into())),
                     Stage::WholeAck(completion) => {
-                        completion(Err(NetError::Sink(cause.into())), &self.sender)
+                        completion(Err(NetError::Sink(cause.into())), &self.sender);
                     }
                     Stage::Cancelled => {}
                 }
@@ -123,7 +124,7 @@ impl<S: Sockets> Endpoint<S> {
         }
         match (self.remove_spool(slot), sink) {
             (Stage::WholeRequest(ticket), Sink::Request(spool)) => {
-                self.threads.io.run(move || spool.finish(Responder::new(shared, ticket)))
+                self.threads.io.run(move || spool.finish(Responder::new(shared, ticket)));
             }
             (Stage::WholeAck(completion), _) => completion(Ok(Bytes::new()), &self.sender),
             // Dropping it may delete a file, which is no work for the loop.

@@ -37,7 +37,8 @@ impl<S: Sockets> Endpoint<S> {
             else {
                 continue;
             };
-            let (shared, pool) = (Arc::clone(&self.shared), Arc::clone(&self.pool));
+            let shared = Arc::clone(&self.shared);
+            let pool = Arc::clone(&self.pool);
             self.threads.io.run(move || {
                 let piece = guarded_io(|| feed.next_piece(&pool));
                 shared.command(Command::Fed {
@@ -82,7 +83,8 @@ impl<S: Sockets> Endpoint<S> {
             }
             Err(cause) => cause,
         };
-        let (peer, had_started) = (connection.peer, connection.outbox.abandon(message_id));
+        let peer = connection.peer;
+        let had_started = connection.outbox.abandon(message_id);
         if envelope.is_ack() {
             return self.send_answer(peer, envelope.ack_id, Err(cause.into()));
         }

@@ -124,7 +124,8 @@ mod tests {
         bytes.chunks(1000).for_each(|chunk| checksums.extend(chunk));
         let stored = StoredFile { place: Place::Own { generation: 1 }, offset: 0, checksums };
 
-        let (file, mut read) = (SevenBytesAtATime(bytes), vec![0; SPAN + 100]);
+        let file = SevenBytesAtATime(bytes);
+        let mut read = vec![0; SPAN + 100];
         stored.read_span(&file, 0, &mut read[..SPAN]).unwrap();
         stored.read_span(&file, SPAN as u64, &mut read[SPAN..]).unwrap();
         assert!(read == file.0);

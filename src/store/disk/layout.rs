@@ -36,7 +36,9 @@ impl DiskBlockManager {
             cause: io::Error::other("local_dirs is empty").into(),
         };
         let failure = dirs.is_empty().then(|| errors.pop().unwrap_or_else(none_given));
-        errors.iter().for_each(|error| warn!("{error}"));
+        for error in &errors {
+            warn!("{error}");
+        }
         failure.map_or(Ok(Self { dirs, is_closed: RwLock::new(false) }), Err)
     }
 

@@ -131,7 +131,8 @@ impl DiskStore {
         generation: u64,
     ) -> Result<(), StoreError> {
         let mut owners = self.owners_of(id);
-        let (path, owner) = (self.layout.path_of(id, generation), owners.get(id).copied());
+        let path = self.layout.path_of(id, generation);
+        let owner = owners.get(id).copied();
         if owner > Some(generation) {
             remove_file(aside);
             return Ok(());
@@ -177,7 +178,7 @@ impl DiskStore {
 fn remove_file(path: &Path) {
     match fs::remove_file(path) {
         Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-            warn!("cannot delete {path:?}: {cause}")
+            warn!("cannot delete {path:?}: {cause}");
         }
         _ => {}
     }

@@ -104,7 +104,7 @@ fn delete(path: &Path, lock_name: &str) {
     }
     match fs::remove_dir_all(path) {
         Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-            warn!("cannot delete {path:?}: {cause}")
+            warn!("cannot delete {path:?}: {cause}");
         }
         _ => {}
     }

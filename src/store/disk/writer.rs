@@ -44,7 +44,8 @@ impl FileWriter {
 
     pub(super) fn appending(shared: Arc<SharedFile>) -> Self {
         let mut writer = Self::aside(Arc::clone(&shared.disk), shared.path().into());
-        (writer.offset, writer.shared) = (shared.len.load(Relaxed), Some(shared));
+        writer.offset = shared.len.load(Relaxed);
+        writer.shared = Some(shared);
         writer
     }
 

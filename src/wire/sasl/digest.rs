@@ -70,7 +70,8 @@ pub fn verify(secret: &Secret, nonce: &str, response: &[u8]) -> Result<Vec<u8>, 
     if response.one_or("qop", "auth")? != "auth" {
         return Err(SaslError::NoCommonProtection);
     }
-    let (cnonce, claimed) = (response.one("cnonce")?, response.one("response")?);
+    let cnonce = response.one("cnonce")?;
+    let claimed = response.one("response")?;
     [PasswordForm::OneLine, PasswordForm::Wrapped]
         .map(|form| Digests::new(&secret.password(form), nonce, cnonce))
         .into_iter()

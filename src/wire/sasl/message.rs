@@ -49,11 +49,14 @@ impl SecurityMessage {
     /// Which step the token is.
     pub fn step(&self) -> Result<Step, SaslError> {
         let directives = Directives::parse(&self.token)?;
-        Ok(match () {
-            _ if self.token.is_empty() => Step::Hello,
-            _ if directives.has("rspauth") => Step::Proof,
-            _ if directives.has("response") => Step::Response,
-            _ => Step::Challenge,
+        Ok(if self.token.is_empty() {
+            Step::Hello
+        } else if directives.has("rspauth") {
+            Step::Proof
+        } else if directives.has("response") {
+            Step::Response
+        } else {
+            Step::Challenge
         })
     }
 }

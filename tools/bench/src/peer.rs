@@ -186,7 +186,8 @@ impl Conn {
             if n <= 0 {
                 return false;
             }
-            (self.at, self.end) = (0, (n as usize).saturating_sub(len - got));
+            self.at = 0;
+            self.end = (n as usize).saturating_sub(len - got);
             got += n as usize - self.end;
         }
         true

@@ -34,7 +34,8 @@ impl Process {
 
     /// Starts a server whose first line is `listening on ADDRESS`.
     pub fn listening(command: &mut Command) -> Result<(Self, SocketAddr)> {
-        let (mut process, mut line) = (Self::spawn(command)?, String::new());
+        let mut process = Self::spawn(command)?;
+        let mut line = String::new();
         BufReader::new(process.0.stdout.as_mut().context("no pipe")?).read_line(&mut line)?;
         let address = line
             .trim()

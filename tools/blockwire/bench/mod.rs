@@ -12,7 +12,6 @@ use blockwire::{
     BlockClient, BlockId, BlockSelector, Bytes, ConnectionManagerId, Error, StorageLevel,
 };
 use clap::ValueEnum;
-
 use serde_json::json;
 
 use self::pace::{Measurement, Pace};
@@ -150,7 +149,8 @@ impl Run {
     }
 
     fn time_puts(self: &Arc<Self>) -> Result<Measurement> {
-        let (run, level) = (Arc::clone(self), StorageLevel::MEMORY_ONLY_SER);
+        let run = Arc::clone(self);
+        let level = StorageLevel::MEMORY_ONLY_SER;
         let put = move |number: usize| {
             let id = BlockId::broadcast_piece(run.tag, (run.blocks.len() + number) as u32);
             run.client.put_async(run.args.node, &id, run.block(number).1.clone(), level)
@@ -189,7 +189,8 @@ fn check((id, wanted): &(BlockId, Bytes), got: Option<Bytes>, every_byte: bool) 
 
 impl Measurement {
     fn write(&self, args: &Args, out: &mut impl Write) -> io::Result<()> {
-        let (ops, seconds) = (self.nanoseconds.len(), self.elapsed.as_secs_f64());
+        let ops = self.nanoseconds.len();
+        let seconds = self.elapsed.as_secs_f64();
         let ops_per_s = ops as f64 / seconds;
         let mb_per_s = ops_per_s * args.size as f64 / 1e6;
         let [p50, p90, p99, max] =

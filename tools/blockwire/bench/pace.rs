@@ -96,7 +96,8 @@ where
     /// Returns the next request, unless the time is up.
     fn complete(&self, slot: Slot, outcome: Result<T, Error>) -> Result<Option<Slot>> {
         (self.check)(slot.number, outcome?)?;
-        let (now, mut progress) = (Instant::now(), self.progress.lock());
+        let now = Instant::now();
+        let mut progress = self.progress.lock();
         let Pace { warm_up_requests, seconds, .. } = self.pace;
         if progress.measurement.elapsed >= seconds {
             return Ok(None);

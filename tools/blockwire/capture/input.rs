@@ -2,10 +2,11 @@
 
 use std::fs::File;
 use std::io::{self, Seek};
-use std::os::fd::AsFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+
+use crate::files::standard_input;
 
 /// A capture that is ready to be read.
 pub struct Input {
@@ -21,11 +22,10 @@ pub struct Rereadable(Input);
 impl Input {
     /// The file at `path`, or standard input for `-`.
     pub fn open(path: &Path) -> Result<Self> {
-        let (name, file) = match path == "-" {
-            true => {
-                ("standard input".into(), io::stdin().as_fd().try_clone_to_owned().map(File::from))
-            }
-            false => (path.display().to_string(), File::open(path)),
+        let (name, file) = if path == "-" {
+            ("standard input".into(), standard_input())
+        } else {
+            (path.display().to_string(), File::open(path))
         };
         let file = file.with_context(|| format!("cannot open {name}"))?;
         let metadata = file.metadata()?;

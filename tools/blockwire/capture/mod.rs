@@ -3,7 +3,6 @@
 mod census;
 mod file;
 mod input;
-
 mod pairing;
 mod peer;
 mod recorder;
@@ -12,7 +11,6 @@ mod traffic;
 
 pub use census::{Census, Node};
 pub use input::{Input, Rereadable};
-
 pub use pairing::Pairing;
 pub use peer::Peer;
 pub use recorder::Recorder;

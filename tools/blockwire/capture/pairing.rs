@@ -56,7 +56,9 @@ impl Pairing {
             let mut all = self.take_all();
             let newer = all.split_off(all.len().div_ceil(2));
             self.given_up.append(&mut all);
-            newer.into_iter().for_each(|message| self.wait(message));
+            for message in newer {
+                self.wait(message);
+            }
         }
     }
 
@@ -80,12 +82,13 @@ impl Pairing {
 }
 
 fn key(message: &Message) -> Option<Key> {
-    let (envelope, from, to) =
-        (message.header.envelope, message.header.sender.port(), message.receiver.port());
-    match () {
-        () if message.is_ack() => Some((to, from, envelope.ack_id)),
-        () if message.is_request() => Some((from, to, envelope.id)),
-        () => None,
+    let envelope = message.header.envelope;
+    let from = message.header.sender.port();
+    let to = message.receiver.port();
+    if message.is_ack() {
+        Some((to, from, envelope.ack_id))
+    } else {
+        message.is_request().then_some((from, to, envelope.id))
     }
 }
 

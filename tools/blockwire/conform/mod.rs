@@ -112,7 +112,9 @@ fn select(selectors: &[String]) -> Result<Vec<&'static Case>, WrongCall> {
 }
 
 fn test_node(args: &Args, cases: &[&'static Case], out: &mut impl Write) -> Result<Tally> {
-    let (address, timeout, secret) = (args.node.addr(), args.timeout, args.security.secret()?);
+    let address = args.node.addr();
+    let timeout = args.timeout;
+    let secret = args.security.secret()?;
     let junit = args.junit.as_ref().map(|path| {
         File::create(path).map_err(|error| WrongCall(format!("cannot write {path:?}: {error}")))
     });

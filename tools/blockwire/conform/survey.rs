@@ -28,7 +28,9 @@ pub fn dialects(node: &Node) -> Result<Vec<Dialect>> {
             reasons.join("\n  ")
         );
     }
-    reasons.iter().for_each(|reason| eprintln!("Not testing {reason}"));
+    for reason in &reasons {
+        eprintln!("Not testing {reason}");
+    }
     Ok(spoken)
 }
 

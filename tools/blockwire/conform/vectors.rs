@@ -97,7 +97,8 @@ fn framing(framer: Framer) -> Vec<Value> {
     let long = Sample::records(Envelope::request(2), &[get("rdd_2_0"), get("rdd_2_1")]);
     let cut = |sample: &Sample, size| framer.chunks(sample.envelope, &sample.body, size);
     let with = |chunk: &Vec<u8>, field, value| framer.overwrite(chunk.clone(), field, value);
-    let (whole, halves) = (cut(&short, usize::MAX).concat(), cut(&short, 13));
+    let whole = cut(&short, usize::MAX).concat();
+    let halves = cut(&short, 13);
     let later_flag = [halves[0].clone(), with(&halves[1], Field::Security, 1)].concat();
     let ipv6 = Framer { sender: (Ipv6Addr::LOCALHOST, PORT).into(), ..framer };
     vec![
@@ -141,7 +142,9 @@ fn malformed(framer: Framer) -> Vec<Value> {
 }
 
 fn logins() -> [Value; 4] {
-    let (nonce, cnonce, long) = ("c2VydmVyIG5vbmNl", "Y2xpZW50IG5vbmNl", "0123456789".repeat(10));
+    let nonce = "c2VydmVyIG5vbmNl";
+    let cnonce = "Y2xpZW50IG5vbmNl";
+    let long = "0123456789".repeat(10);
     [
         ("short-secret", "6.1", "s3cret", sasl::challenge(nonce)),
         ("non-ascii-secret", "6.1", "größe-数据", sasl::challenge(nonce)),

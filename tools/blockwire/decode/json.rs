@@ -145,9 +145,10 @@ impl Formatter for TerminalSafe {
             return out.write_all(text.as_bytes());
         }
         text.split_inclusive(|_| true).try_for_each(|character| {
-            match blockwire::printable(character).to_string() == character {
-                true => out.write_all(character.as_bytes()),
-                false => character.encode_utf16().try_for_each(|unit| write!(out, "\\u{unit:04x}")),
+            if blockwire::printable(character).to_string() == character {
+                out.write_all(character.as_bytes())
+            } else {
+                character.encode_utf16().try_for_each(|unit| write!(out, "\\u{unit:04x}"))
             }
         })
     }

@@ -120,9 +120,12 @@ impl Decoder {
     fn take(&mut self, mut message: Message) -> Result<()> {
         let body = message.body.take();
         let partner = self.pairing.take_partner(&message);
-        let exchange = partner.as_ref().map(|partner| match message.is_ack() {
-            true => Exchange { request: partner, ack: &message },
-            false => Exchange { request: &message, ack: partner },
+        let exchange = partner.as_ref().map(|partner| {
+            if message.is_ack() {
+                Exchange { request: partner, ack: &message }
+            } else {
+                Exchange { request: &message, ack: partner }
+            }
         });
         let filter = &self.args.filter;
         if filter.selects(&message) || partner.as_ref().is_some_and(|other| filter.selects(other)) {
@@ -172,7 +175,9 @@ impl Decoder {
         if self.summary.is_empty() && self.args.filter.is_set() {
             eprintln!("No message matches the filters");
         }
-        self.extractor.inspect(Extractor::tell);
+        if let Some(extractor) = &self.extractor {
+            extractor.tell();
+        }
         Ok(())
     }
 }

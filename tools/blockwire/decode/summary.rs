@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::time::{Duration, UNIX_EPOCH};
 
-use blockwire::wire::sasl::Step;
+use blockwire::wire::sasl::{SecurityMessage, Step};
 use hdrhistogram::Histogram;
 use indicatif::HumanBytes;
 
@@ -16,6 +16,8 @@ const SLOWEST_SHOWN: usize = 5;
 const EXAMPLES_SHOWN: usize = 10;
 const PEERS_SHOWN: usize = 50;
 const OPEN_LOGINS_KEPT: usize = 32_768;
+/// Room for a host name, a port and a counter.
+const LONGEST_LOGIN_ID: usize = 300;
 
 pub struct Summary {
     census: Census,
@@ -92,21 +94,22 @@ impl Summary {
             self.slowest.add(latency, || Example::of(exchange.request));
         }
         if let Content::Login(login) = &message.content {
-            match login.step() {
-                Ok(Step::Hello)
-                    if self.open_logins.len() < OPEN_LOGINS_KEPT
-                        && login.connection_id.len() < 300 =>
-                {
-                    self.open_logins.insert(login.connection_id.clone(), Example::of(message));
-                }
-                Ok(Step::Proof) => {
-                    if let Some(hello) = self.open_logins.remove(&login.connection_id) {
-                        self.slowest_logins
-                            .add(message.finished.saturating_sub(hello.time), || hello);
-                    }
-                }
-                _ => {}
+            self.count_login(message, login);
+        }
+    }
+
+    fn count_login(&mut self, message: &Message, login: &SecurityMessage) {
+        let id = &login.connection_id;
+        match login.step() {
+            Ok(Step::Hello)
+                if self.open_logins.len() < OPEN_LOGINS_KEPT && id.len() < LONGEST_LOGIN_ID =>
+            {
+                self.open_logins.insert(id.clone(), Example::of(message));
             }
+            Ok(Step::Proof) if let Some(hello) = self.open_logins.remove(id) => {
+                self.slowest_logins.add(message.finished.saturating_sub(hello.time), || hello);
+            }
+            _ => {}
         }
     }
 
@@ -115,9 +118,10 @@ impl Summary {
     }
 
     pub fn count_unpaired(&mut self, message: &Message) {
-        match message.is_ack() {
-            true => self.acks_without_request += 1,
-            false => self.unanswered.add(|| Example::of(message)),
+        if message.is_ack() {
+            self.acks_without_request += 1;
+        } else {
+            self.unanswered.add(|| Example::of(message));
         }
     }
 

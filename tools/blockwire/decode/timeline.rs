@@ -34,10 +34,11 @@ impl Timeline {
         if self.routes.len() > MAX_ROUTES_CACHED {
             self.routes.clear();
         }
-        let (from, to, is_ack) = (message.header.sender, message.receiver, message.is_ack());
-        let route = self.routes.entry((from, to, is_ack)).or_insert_with(|| match is_ack {
-            true => format!("  {to} < {from}  #"),
-            false => format!("  {from} > {to}  #"),
+        let from = message.header.sender;
+        let to = message.receiver;
+        let is_ack = message.is_ack();
+        let route = self.routes.entry((from, to, is_ack)).or_insert_with(|| {
+            if is_ack { format!("  {to} < {from}  #") } else { format!("  {from} > {to}  #") }
         });
         let envelope = message.header.envelope;
         let id = if is_ack { envelope.ack_id } else { envelope.id };

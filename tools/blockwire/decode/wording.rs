@@ -29,9 +29,10 @@ pub fn describe(out: &mut String, message: &Message, show_tokens: bool) -> fmt::
         Content::Error(text) => write!(out, "error: {}", printable(first_line(text))),
         Content::Login(login) => {
             write!(out, "login {} {}", step_name(login), printable(&login.connection_id))?;
-            match show_tokens {
-                true => write!(out, " {}", printable(&String::from_utf8_lossy(&login.token))),
-                false => Ok(()),
+            if show_tokens {
+                write!(out, " {}", printable(&String::from_utf8_lossy(&login.token)))
+            } else {
+                Ok(())
             }
         }
         Content::Opaque(reason) => write!(out, "{} B ({reason})", message.header.total_size),

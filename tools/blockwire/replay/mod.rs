@@ -24,6 +24,7 @@ use self::seeding::Seeds;
 use self::target::Target;
 use crate::capture::{Input, Peer, Rereadable};
 use crate::interrupt::Interrupt;
+use crate::is_closed_pipe;
 use crate::options::{DEFAULT_NODE, Dial};
 
 /// Send the requests that a captured node received to a live node, and compare the replies
@@ -109,10 +110,6 @@ fn tell(player: &Player) -> Result<()> {
         io::stdout(),
         "Replies compared: {compared} in {took:.3} s. Differences: {differences}"
     )?)
-}
-
-fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 fn positive(text: &str) -> Result<f64, &'static str> {

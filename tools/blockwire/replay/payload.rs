@@ -1,14 +1,14 @@
 //! Recorded bytes that can be sent more than once, wherever they were kept.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use blockwire::{Body, Bytes};
 
 use crate::capture::Kept;
+use crate::files::file_body;
 
 #[derive(Clone)]
 pub struct Payload {
@@ -21,9 +21,6 @@ enum Source {
     Memory(Bytes),
     Disk(Arc<File>),
 }
-
-/// Reads by position, as several bodies may stream from one file at once.
-struct FileReader(Arc<File>, u64);
 
 impl Payload {
     pub fn of(body: Kept, len: usize) -> io::Result<Self> {
@@ -47,16 +44,7 @@ impl Payload {
     pub fn body(&self) -> Body {
         match &self.source {
             Source::Memory(bytes) => bytes.slice(self.range.clone()).into(),
-            Source::Disk(file) => Body::from_reader(
-                FileReader(file.clone(), self.range.start as u64),
-                self.range.len() as u64,
-            ),
+            Source::Disk(file) => file_body(file, self.range.start as u64..self.range.end as u64),
         }
-    }
-}
-
-impl Read for FileReader {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read_at(buffer, self.1).inspect(|&count| self.1 += count as u64)
     }
 }

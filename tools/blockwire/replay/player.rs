@@ -51,7 +51,7 @@ impl Player {
                 self.tally.skipped_other += 1;
             }
             Step::Request(message, body) => {
-                self.send(message, *body.context("a request was not kept")?)?
+                self.send(message, *body.context("a request was not kept")?)?;
             }
             Step::Answered { request, ack, .. } => self.check(request, ack, bar)?,
             Step::Unanswered(request) => {

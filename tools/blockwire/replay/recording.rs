@@ -79,10 +79,14 @@ impl Recording {
         mut visit: impl FnMut(Step, &ProgressBar) -> Result<()>,
     ) -> Result<()> {
         let addresses: Vec<SocketAddr> = self.node.addresses().collect();
-        let (port, receivers) = (self.node.address.port(), addresses.clone());
-        let stash = Stash::new(move |header, receiver| match header.envelope.is_ack() {
-            true => bodies == Bodies::Acks && header.sender.port() == port,
-            false => bodies == Bodies::Requests && receivers.contains(&receiver),
+        let port = self.node.address.port();
+        let receivers = addresses.clone();
+        let stash = Stash::new(move |header, receiver| {
+            if header.envelope.is_ack() {
+                bodies == Bodies::Acks && header.sender.port() == port
+            } else {
+                bodies == Bodies::Requests && receivers.contains(&receiver)
+            }
         });
         let bar = bytes_bar(self.file.size());
         let mut visit = |step: Step| visit(step, &bar);

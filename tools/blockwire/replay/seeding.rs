@@ -49,7 +49,8 @@ struct Names(HashMap<u8, HashSet<u64>>);
 
 impl Seeds {
     pub fn plant(recording: &Recording, target: &mut Target) -> Result<Self> {
-        let (mut seeds, mut known) = (Self::default(), Knowledge::default());
+        let mut seeds = Self::default();
+        let mut known = Knowledge::default();
         recording.read(Bodies::Acks, |step, _| match step {
             Step::Request(request, _) if request.is_block_request() => {
                 request.content.puts().for_each(|put| _ = known.held.insert(&put.head.id));
@@ -98,19 +99,17 @@ impl Seeds {
             if *data_len >= LARGE_BLOCK {
                 self.large_blocks.insert(id.clone(), *data_len);
             }
-            match known.held.insert(id) {
-                false => {}
-                true if !known.lacked.contains(id) => early.push(got),
-                true => {
-                    let range = self
-                        .set_aside(&mut body, got.data())
-                        .context("cannot keep a block for later")?;
-                    self.postponed
-                        .entry(request.number)
-                        .or_default()
-                        .push((got.head.clone(), range));
-                    self.late += 1;
-                }
+            if !known.held.insert(id) {
+                continue;
+            }
+            if known.lacked.contains(id) {
+                let range = self
+                    .set_aside(&mut body, got.data())
+                    .context("cannot keep a block for later")?;
+                self.postponed.entry(request.number).or_default().push((got.head.clone(), range));
+                self.late += 1;
+            } else {
+                early.push(got);
             }
         }
         let payload = Payload::of(body, ack.header.total_size)?;

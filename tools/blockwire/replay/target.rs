@@ -94,7 +94,8 @@ impl Target {
         }
         for (id, is_put) in &request.blocks {
             let (users, has_put) = self.in_use.entry(id.clone()).or_default();
-            (*users, *has_put) = (*users + 1, *has_put || *is_put);
+            *users += 1;
+            *has_put |= *is_put;
         }
         self.issued += 1;
         self.bytes_in_flight += bytes;

@@ -28,7 +28,8 @@ fuzz_target!(|input: &[u8]| {
 });
 
 fn read_file(mut file: &[u8]) {
-    let (mut container, mut segments) = (container::Container::default(), Vec::new());
+    let mut container = container::Container::default();
+    let mut segments = Vec::new();
     while let Ok(Some(frame)) = container.next_frame(&mut file) {
         segments.extend(packet::segment_in(&frame).ok());
     }
@@ -40,11 +41,14 @@ fn read_hostile(mut dice: Unstructured) -> Result<()> {
     while !dice.is_empty() {
         let mut payload = Vec::new();
         while dice.arbitrary()? {
-            let (id, ack_id) = (dice.int_in_range(0..=3)?, dice.int_in_range(0..=2)?);
+            let id = dice.int_in_range(0..=3)?;
+            let ack_id = dice.int_in_range(0..=2)?;
             let envelope =
                 Envelope { id, ack_id, error: dice.arbitrary()?, security: dice.arbitrary()? };
-            let (total_size, chunk_size) = (dice.int_in_range(0..=99)?, dice.int_in_range(0..=99)?);
-            let (dialect, sender) = (dialect(&mut dice)?, address(dice.int_in_range(1..=2)?));
+            let total_size = dice.int_in_range(0..=99)?;
+            let chunk_size = dice.int_in_range(0..=99)?;
+            let dialect = dialect(&mut dice)?;
+            let sender = address(dice.int_in_range(1..=2)?);
             ChunkHeader { dialect, envelope, total_size, chunk_size, sender }.encode(&mut payload);
             payload.truncate(payload.len() - dice.int_in_range(0..=44)?);
             let len = dice.int_in_range(0..=99)?.min(dice.len());
@@ -74,7 +78,8 @@ fn read_hostile(mut dice: Unstructured) -> Result<()> {
 
 /// Whatever is lost, repeated or reordered, exactly the messages that are whole come out.
 fn read_damaged(mut dice: Unstructured) -> Result<()> {
-    let (dialect, origin) = (dialect(&mut dice)?, dice.arbitrary::<u32>()?);
+    let dialect = dialect(&mut dice)?;
+    let origin = dice.arbitrary::<u32>()?;
     let mut bodies = BTreeMap::new();
     for id in 1..=dice.int_in_range(1..=12)? {
         let data = vec![id as u8; dice.int_in_range(0..=200)?];
@@ -86,7 +91,8 @@ fn read_damaged(mut dice: Unstructured) -> Result<()> {
         let turn = dice.choose_index(unsent.len())?;
         let (id, rest) = &mut unsent[turn];
         let chunk_size = rest.len() - dice.choose_index(rest.len())?;
-        let (envelope, total_size) = (Envelope::request(*id), bodies[id].len());
+        let envelope = Envelope::request(*id);
+        let total_size = bodies[id].len();
         ChunkHeader { dialect, envelope, total_size, chunk_size, sender: address(1) }
             .encode(&mut stream);
         stream.extend(rest.split_off(..chunk_size).unwrap());

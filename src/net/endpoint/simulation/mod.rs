@@ -80,10 +80,10 @@ impl Simulation {
     }
 
     fn new(seed: u64, weather: Weather) -> Self {
-        let (mut random, mut config) = (fastrand::Rng::with_seed(seed), NetConfig::default());
-        config.secret = Secret::new("s3cret").ok().filter(|_| random.bool());
-        config.dialect = if random.u8(..4) == 0 { Dialect::V1_0 } else { Dialect::V1_1 };
-        config.workers = 1;
+        let mut random = fastrand::Rng::with_seed(seed);
+        let secret = Secret::new("s3cret").ok().filter(|_| random.bool());
+        let dialect = if random.u8(..4) == 0 { Dialect::V1_0 } else { Dialect::V1_1 };
+        let mut config = NetConfig { secret, dialect, workers: 1, ..NetConfig::default() };
         // Dialect 1.0 can refuse a request only by failing those beside it.
         if random.bool() && (config.dialect.has_error_acks() || weather != Weather::Calm) {
             config.limits.transit_bytes = Some(random.usize(700_000..3_000_000) >> random.u8(..4));
@@ -91,8 +91,10 @@ impl Simulation {
         }
         let network = Rc::new(RefCell::new(Network::default()));
         network.borrow_mut().pipe_capacity = 4096 << random.u8(..9);
-        let (now, nodes, service, outcomes) =
-            (Instant::now(), Vec::new(), Service::default(), Outcomes::default());
+        let now = Instant::now();
+        let nodes = Vec::new();
+        let service = Service::default();
+        let outcomes = Outcomes::default();
         let mut simulation =
             Self { random, weather, config, now, network, nodes, service, outcomes };
         simulation.nodes = (0..NODES).map(|node| simulation.start(node)).collect();
@@ -105,11 +107,13 @@ impl Simulation {
             config.dialect = Dialect::V1_0;
         }
         let (shared, commands) = Shared::new(config, || {});
-        let ((workers, worker_jobs), (io, io_jobs)) = (Workers::queue(), Workers::queue());
+        let (workers, worker_jobs) = Workers::queue();
+        let (io, io_jobs) = Workers::queue();
         // The first processes' ids wrap soon. Those of a restarted one are random, as they really are.
         let last_id =
             if self.nodes.is_empty() { [i32::MAX - 9, -9][node % 2] } else { self.random.i32(..) };
-        let (sockets, threads) = (SimSockets(Rc::clone(&self.network)), Threads { workers, io });
+        let sockets = SimSockets(Rc::clone(&self.network));
+        let threads = Threads { workers, io };
         let mut endpoint = Endpoint::new(
             sockets,
             Arc::clone(&shared),
@@ -127,8 +131,10 @@ impl Simulation {
     }
 
     fn step(&mut self) {
-        let (node, pipe) = (self.random.usize(..NODES), self.random.choice(self.pipes()));
-        let (is_stormy, pipe) = (self.weather == Weather::Stormy, pipe.as_ref());
+        let node = self.random.usize(..NODES);
+        let pipe = self.random.choice(self.pipes());
+        let is_stormy = self.weather == Weather::Stormy;
+        let pipe = pipe.as_ref();
         match (self.random.u16(..1000), pipe) {
             (0..80, _) => self.send(node),
             (80..400, Some(pipe)) => {
@@ -142,15 +148,15 @@ impl Simulation {
             (550..570, _) => self.answer_postponed(1),
             (570..590, _) if is_stormy => {
                 self.now +=
-                    Duration::from_millis(self.random.u64(..100_000) >> self.random.u8(..20))
+                    Duration::from_millis(self.random.u64(..100_000) >> self.random.u8(..20));
             }
             (590..593, Some(pipe)) if is_stormy => {
-                pipe.borrow_mut().fail(ErrorKind::ConnectionReset)
+                pipe.borrow_mut().fail(ErrorKind::ConnectionReset);
             }
             (593..597, Some(pipe)) if is_stormy => pipe.borrow_mut().is_cut_off ^= true,
             (597..599, _) if is_stormy => self.crash(node),
             (590..620, Some(pipe)) if self.weather == Weather::Corrupting => {
-                pipe.borrow_mut().flip_last_bit()
+                pipe.borrow_mut().flip_last_bit();
             }
             _ => drop(self.turn(node)),
         }
@@ -171,10 +177,12 @@ impl Simulation {
             (_, Dialect::V1_1) => 8,
             (_, Dialect::V1_0) => 5,
         };
-        let (task, outcomes) = (Task::draw(&mut self.random, variety), Arc::clone(&self.outcomes));
+        let task = Task::draw(&mut self.random, variety);
+        let outcomes = Arc::clone(&self.outcomes);
         let number = outcomes.lock().len();
         outcomes.lock().push((task, Vec::new()));
-        let (sender, to) = (&self.nodes[from].sender, address(self.random.usize(..NODES)).into());
+        let sender = &self.nodes[from].sender;
+        let to = address(self.random.usize(..NODES)).into();
         let note = move |outcome| outcomes.lock()[number].1.push(outcome);
         if self.random.u8(..3) == 0 {
             sender
@@ -187,8 +195,9 @@ impl Simulation {
 
     /// Returns whether anything moved.
     fn advance_pipe(&mut self, pipe: &SharedPipe, most: usize) -> bool {
-        let (state, is_cut_off, to) =
-            (pipe.borrow().state, pipe.borrow().is_cut_off, pipe.borrow().link.to);
+        let state = pipe.borrow().state;
+        let is_cut_off = pipe.borrow().is_cut_off;
+        let to = pipe.borrow().link.to;
         if state != State::Connecting || is_cut_off {
             return pipe.borrow_mut().deliver(most);
         }
@@ -203,7 +212,8 @@ impl Simulation {
 
     /// Like the real loop, it does nothing unless an event, a command or a deadline wakes it.
     fn turn(&mut self, node: usize) -> bool {
-        let (pipes, Node { endpoint, commands, .. }) = (self.pipes(), &mut self.nodes[node]);
+        let pipes = self.pipes();
+        let Node { endpoint, commands, .. } = &mut self.nodes[node];
         let mut events = Vec::new();
         for pipe in &pipes {
             let pipe = &mut *pipe.borrow_mut();
@@ -222,7 +232,9 @@ impl Simulation {
             return false;
         }
         endpoint.set_time(self.now);
-        events.into_iter().for_each(|(key, readiness)| endpoint.handle_event(key, readiness));
+        for (key, readiness) in events {
+            endpoint.handle_event(key, readiness);
+        }
         commands.try_iter().for_each(|command| endpoint.handle_command(command));
         endpoint.work();
         true

@@ -69,7 +69,8 @@ impl Task {
         head.put_u16(self.tag);
         head.put_u32(self.request_size);
         head.put_u32(self.reply_size);
-        let (mut body, payload) = (Body::from(head), self.noise(self.request_size));
+        let mut body = Body::from(head);
+        let payload = self.noise(self.request_size);
         body.append(match self.way {
             Way::Streamed => streamed(payload, 0),
             Way::RequestBreaks => streamed(payload, 1),
@@ -87,8 +88,8 @@ impl Task {
     }
 
     fn read(body: &mut &[u8]) -> Option<Self> {
-        let (way, tag) =
-            (*WAYS.get(usize::from(body.try_get_u8().ok()?))?, body.try_get_u16().ok()?);
+        let way = *WAYS.get(usize::from(body.try_get_u8().ok()?))?;
+        let tag = body.try_get_u16().ok()?;
         Some(Self {
             way,
             tag,

@@ -10,10 +10,13 @@ use blockwire::{BlockClient, BlockId, ConnectionManager, NetConfig, StorageLevel
 use blockwire_bench::peer::{Args, Meter, block, check, port};
 
 fn main() {
-    let (args, node) = (Args::parse(), SocketAddr::from(([127, 0, 0, 1], port())).into());
+    let args = Args::parse();
+    let node = SocketAddr::from(([127, 0, 0, 1], port())).into();
     let connections = ConnectionManager::start(NetConfig::default()).unwrap();
-    let (client, is_over) = (BlockClient::new(connections.sender()), AtomicBool::new(false));
-    let (small, name) = (args.blocks, |number: usize| BlockId::task_result(number as u64));
+    let client = BlockClient::new(connections.sender());
+    let is_over = AtomicBool::new(false);
+    let small = args.blocks;
+    let name = |number: usize| BlockId::task_result(number as u64);
     for number in 0..=small {
         let bytes = block(number, if number == small { 1024 } else { args.size });
         client.put(node, &name(number), bytes, StorageLevel::MEMORY_ONLY_SER).unwrap();

@@ -36,7 +36,8 @@ fn server(a: &Args, batch: usize) {
                 replies.push(None);
             }
             _ => {
-                let (mut at, end) = ((id * a.size) as u64, ((id + 1) * a.size) as u64);
+                let mut at = (id * a.size) as u64;
+                let end = ((id + 1) * a.size) as u64;
                 while at < end {
                     let left = (end - at) as usize;
                     assert!(

@@ -89,7 +89,8 @@ fn decompressed<'a>(mut input: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>>
 fn read(input: impl Read, out: &Sender<Delivery>, spares: &Receiver<Batch>) -> Result<FileReport> {
     let position = ProgressBar::hidden();
     let mut input = decompressed(position.wrap_read(input))?;
-    let (mut container, mut report) = (Container::default(), FileReport::default());
+    let mut container = Container::default();
+    let mut report = FileReport::default();
     let (mut batch, mut filled) = (Batch::default(), 0);
     let damage = loop {
         if batch.bytes.len() < filled + READ_SIZE {

@@ -100,7 +100,8 @@ impl Records {
                     return Err(format!("it has more than {MAX_RECORDS} records"));
                 }
                 let offset = self.end + head.encoded_len();
-                (self.data_left, self.end) = (head.data_len, offset + head.data_len);
+                self.data_left = head.data_len;
+                self.end = offset + head.data_len;
                 self.entries.push(Entry { head, offset, crc32: 0, excerpt: Vec::new() });
             }
         }

@@ -112,7 +112,8 @@ impl Connections {
                 message.number = self.released;
                 self.released += 1;
             }
-            (ready, self.delayed) = (messages.len(), (0, 0));
+            ready = messages.len();
+            self.delayed = (0, 0);
         }
         messages.drain(..ready)
     }
@@ -121,13 +122,12 @@ impl Connections {
         let (from, to) = (segment.from, segment.to);
         let (ends, side) = if from <= to { ((from, to), 0) } else { ((to, from), 1) };
         let opens = !segment.reset && (segment.syn || payload.len() + segment.snapped > 0);
-        let directions = match opens {
-            true => self.table.entry(ends).or_default(),
-            false => match self.table.get_mut(&ends) {
-                Some(directions) => directions,
-                None => return,
-            },
+        let directions = if opens {
+            Some(self.table.entry(ends).or_default())
+        } else {
+            self.table.get_mut(&ends)
         };
+        let Some(directions) = directions else { return };
         if segment.reset {
             return directions.iter_mut().flatten().for_each(|each| each.close(segment.time));
         }
@@ -158,11 +158,14 @@ impl Connections {
 
     fn sweep(&mut self) {
         // Giving up all that hold over half the mean frees at least half of the bytes.
-        let too_much = match self.held_bytes > MAX_HELD_BYTES {
-            true => self.held_bytes / (2 * self.waiting.len().max(1)),
-            false => usize::MAX,
+        let too_much = if self.held_bytes > MAX_HELD_BYTES {
+            self.held_bytes / (2 * self.waiting.len().max(1))
+        } else {
+            usize::MAX
         };
-        (self.swept, self.held_bytes, self.behind) = (self.now, 0, false);
+        self.swept = self.now;
+        self.held_bytes = 0;
+        self.behind = false;
         self.waiting.retain(|(ends, side)| {
             let Some(direction) = self.table.get_mut(ends).and_then(|both| both[*side].as_mut())
             else {

@@ -69,10 +69,12 @@ impl Hunt {
             self.bytes = BytesMut::from(&self.bytes[..]);
             return None;
         };
-        match () {
-            () if chain.starts_a_packet && chain.next == self.end() => Some(chain.identity),
-            () if self.bytes.len() > MAX_LOOKAHEAD => self.decide(),
-            () => None,
+        if chain.starts_a_packet && chain.next == self.end() {
+            Some(chain.identity)
+        } else if self.bytes.len() > MAX_LOOKAHEAD {
+            self.decide()
+        } else {
+            None
         }
     }
 

@@ -50,10 +50,13 @@ impl Losses {
     pub(super) fn add(&mut self, from: SocketAddr, to: SocketAddr, loss: Loss) {
         self.connections += 1;
         self.snapped |= loss.snapped > 0;
-        match loss == Loss::default() {
-            true => {}
-            false if self.named.len() < MAX_CONNECTIONS_NAMED => self.named.push((from, to, loss)),
-            false => self.unnamed += 1,
+        if loss == Loss::default() {
+            return;
+        }
+        if self.named.len() < MAX_CONNECTIONS_NAMED {
+            self.named.push((from, to, loss));
+        } else {
+            self.unnamed += 1;
         }
     }
 

@@ -61,13 +61,12 @@ impl Reassembler {
 
     /// Whether `segment` can be of this connection, rather than a later one on the same ports.
     pub fn owns(&self, segment: &Segment, payload: &[u8]) -> bool {
-        let position = self.position(segment.data_sequence());
-        match () {
-            () if segment.syn => segment.data_sequence() == self.origin,
-            () if payload.is_empty() => true,
-            () if self.finished && !(0..=self.next).contains(&position) => false,
-            () => self.next - position < MAX_REWIND,
+        if segment.syn {
+            return segment.data_sequence() == self.origin;
         }
+        let position = self.position(segment.data_sequence());
+        let is_past_the_end = self.finished && !(0..=self.next).contains(&position);
+        payload.is_empty() || (!is_past_the_end && self.next - position < MAX_REWIND)
     }
 
     /// Whether the stream has been delivered up to its FIN.

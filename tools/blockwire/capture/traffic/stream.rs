@@ -246,7 +246,9 @@ impl Stream {
 
     fn give_up_unfinished(&mut self) {
         self.deframer = Deframer::new(MAX_UNFINISHED);
-        mem::take(&mut self.unfinished).into_keys().for_each(|id| self.loss.count_incomplete(id));
+        for id in mem::take(&mut self.unfinished).into_keys() {
+            self.loss.count_incomplete(id);
+        }
     }
 }
 

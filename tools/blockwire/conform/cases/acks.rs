@@ -17,7 +17,8 @@ pub const CASES: &[Case] = &[
     }),
     case("acks/one-for-many-chunks", "3.1", |node| {
         let mut peer = node.peer()?;
-        let (request, body) = (peer.next_request(), encode_records(&[Block::new(100).put()]));
+        let request = peer.next_request();
+        let body = encode_records(&[Block::new(100).put()]);
         peer.write(&peer.framer.chunks(request, &body, 16).concat())?;
         peer.ack(request.id)?;
         peer.require_silence("one ack to a request")

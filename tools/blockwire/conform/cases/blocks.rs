@@ -77,7 +77,10 @@ pub const CASES: &[Case] = &[
     case("blocks/size-field-cut-short", "4.7", |node| stores_nothing(node, |put| put.truncate(2))),
     case("blocks/wrong-data-length", "4.7", |node| {
         // The block is empty, so the record ends with its length.
-        stores_nothing(node, |put| put.last_mut().into_iter().for_each(|low| *low = 1))
+        stores_nothing(node, |put| {
+            put.pop();
+            put.push(1);
+        })
     }),
     case("blocks/name-longer-than-its-record", "4.7", |node| {
         stores_nothing(node, |put| put[8..12].copy_from_slice(&1000_i32.to_be_bytes()))
@@ -150,7 +153,8 @@ fn ignores(node: &Node, kind: RecordKind) -> Outcome {
 
 /// Sends a sound Put and then a damaged one, in one message.
 fn stores_nothing(node: &Node, damage: fn(&mut Vec<u8>)) -> Outcome {
-    let (sound, mut damaged) = (Block::new(10), encode_records(&[Block::new(0).put()]).to_vec());
+    let sound = Block::new(10);
+    let mut damaged = encode_records(&[Block::new(0).put()]).to_vec();
     damage(&mut damaged);
     attempt(node, &[&encode_records(&[sound.put()]), &damaged[..]].concat())?;
     node.require_absent(&sound)

@@ -43,7 +43,8 @@ pub const CASES: &[Case] = &[
     case("chunks/same-id-from-two-peers", "2.3", |node| {
         let (mut first, mut second) = (node.peer()?, node.peer()?);
         second.ids = first.ids.clone();
-        let (slow, quick) = (Echo::new(&mut first, 1000, 600), Echo::new(&mut second, 1000, 600));
+        let slow = Echo::new(&mut first, 1000, 600);
+        let quick = Echo::new(&mut second, 1000, 600);
         first.write(&slow.chunks[0])?;
         first.require_served()?;
         second.write(&quick.chunks.concat())?;
@@ -67,7 +68,8 @@ pub const CASES: &[Case] = &[
     }),
     case("chunks/empty-message-between-chunks", "2.5", |node| {
         let mut peer = node.peer()?;
-        let (echo, empty) = (Echo::new(&mut peer, 1000, 600), peer.next_request());
+        let echo = Echo::new(&mut peer, 1000, 600);
+        let empty = peer.next_request();
         peer.write(&take_turns(&[echo.chunks.clone(), vec![peer.framer.whole(empty, &[])]]))?;
         peer.ack(empty.id)?;
         echo.check(&mut peer)
@@ -158,7 +160,8 @@ struct Echo {
 
 impl Echo {
     fn new(peer: &mut Peer, block_size: usize, chunk_size: usize) -> Self {
-        let (request, block) = (peer.next_request(), Block::new(block_size));
+        let request = peer.next_request();
+        let block = Block::new(block_size);
         let body = encode_records(&[block.put(), block.get()]);
         Self { id: request.id, block, chunks: peer.framer.chunks(request, &body, chunk_size) }
     }

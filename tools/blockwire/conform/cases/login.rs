@@ -23,7 +23,8 @@ pub const CASES: &[Case] = &[
         peer.log_in()
     }),
     with_secret("login/two-at-once", "6.1", |node| {
-        let (mut first, mut second) = (node.stranger()?, node.stranger()?);
+        let mut first = node.stranger()?;
+        let mut second = node.stranger()?;
         let challenge = first.fetch_challenge()?;
         second.log_in()?;
         first.finish_login(&challenge)
@@ -80,7 +81,8 @@ pub const CASES: &[Case] = &[
         is_refused(peer, b"charset=utf-8,qop=auth".into())
     }),
     with_secret("login/recorded-response", "6.6", |node| {
-        let (mut first, mut second) = (node.stranger()?, node.stranger()?);
+        let mut first = node.stranger()?;
+        let mut second = node.stranger()?;
         let (response, _) = node.respond(&first.fetch_challenge()?, "c")?;
         first.send_own_token(response.clone())?;
         first.await_step(Step::Proof)?;

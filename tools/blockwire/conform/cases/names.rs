@@ -13,7 +13,8 @@ pub const CASES: &[Case] = &[
     case("names/rdd", "5.1", |node| accepts(node, "rdd_#_0")),
     case("names/rdd-largest-partition", "5.1", |node| accepts(node, "rdd_#_2147483647")),
     case("names/shuffle", "5.1", |node| {
-        let (mut peer, block) = (node.peer()?, Block::named("shuffle_#_1_2", 50));
+        let mut peer = node.peer()?;
+        let block = Block::named("shuffle_#_1_2", 50);
         peer.store(&block)?;
         let id = peer.send(&[block.get()])?;
         let answer = peer.success(id)?.filter(|ack| !ack.body.is_empty());

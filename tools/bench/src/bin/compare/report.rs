@@ -87,8 +87,10 @@ pub fn chart(rows: &[Row]) -> String {
     let scale =
         420.0 / bars.iter().map(|(workload, ratio)| ratio.max(workload.target)).fold(1.0, f64::max);
     let bar = |(index, (workload, ratio)): (usize, &(Workload, f64))| {
-        let (y, name, width, mark) =
-            (40 + 26 * index, workload.name(), ratio * scale, 230.0 + workload.target * scale);
+        let y = 40 + 26 * index;
+        let name = workload.name();
+        let width = ratio * scale;
+        let mark = 230.0 + workload.target * scale;
         format!(
             r##"<g transform="translate(0 {y})"><text x="222" y="14" text-anchor="end">{name}</text><rect x="230" width="{width:.0}" height="18" fill="#3b7dd8"/><path d="M{mark:.0} -2v22" stroke="black"/><text x="{:.0}" y="14">{ratio:.2}×</text></g>"##,
             (230.0 + width).max(mark) + 6.0

@@ -38,7 +38,8 @@ pub fn interfaces() -> Result<()> {
         on_threads(8, |_| rig.get_rate(BLOCKS, KIB, 8))?
     );
 
-    let (mut config, file) = (NetConfig::default(), tempfile::NamedTempFile::new()?);
+    let mut config = NetConfig::default();
+    let file = tempfile::NamedTempFile::new()?;
     std::fs::write(&file, "s3cret")?;
     config.secret = Some(Secret::from_file(&file)?);
     let guarded = Rig::with(&["--secret-file", &file.path().to_string_lossy()], config)?;
@@ -100,7 +101,8 @@ fn callbacks(rig: &Rig, depth: usize) -> Result<f64> {
             }
         });
     }
-    let ((total, totals), end) = (mpsc::channel(), Instant::now() + SECOND);
+    let (total, totals) = mpsc::channel();
+    let end = Instant::now() + SECOND;
     (0..depth).for_each(|_| chain(rig.client.clone(), rig.node, 0, end, total.clone()));
     totals.iter().take(depth).sum()
 }
@@ -108,15 +110,16 @@ fn callbacks(rig: &Rig, depth: usize) -> Result<f64> {
 pub fn sizes() -> Result<()> {
     println!("| Size | Depth | get | put | getdisk | put to disk |\n|---|---|---|---|---|---|");
     for size in [0, 100, 5000, 20_000, 300_000, 3_000_000, 17_000_000, 1 << 30] {
-        let (count, depth) =
-            ((256 * MIB / size.max(1)).clamp(1, 2000), (64 * MIB / size.max(1)).clamp(1, 16));
+        let count = (256 * MIB / size.max(1)).clamp(1, 2000);
+        let depth = (64 * MIB / size.max(1)).clamp(1, 16);
         let memory = (256 * MIB).max(size * 2 + MIB).to_string();
         let gets = |level| {
             let rig = Rig::new(&[])?;
             rig.load(count, size, level).and_then(|()| rig.get_rate(count, size, depth))
         };
         let puts = |level| {
-            let (rig, bytes) = (Rig::new(&["--memory", &memory])?, filled(size));
+            let rig = Rig::new(&["--memory", &memory])?;
+            let bytes = filled(size);
             rate(
                 depth,
                 |n| rig.client.put_async(rig.node, &name(n), bytes.clone(), level),
@@ -150,7 +153,8 @@ pub fn busy_and_idle() -> Result<()> {
 fn polling(busy_threads: usize) -> Result<()> {
     let mut config = NetConfig::default();
     config.spin = Duration::ZERO;
-    let (polling, sleeping) = (Rig::new(&[])?, Rig::with(&["--spin", "0s"], config)?);
+    let polling = Rig::new(&[])?;
+    let sleeping = Rig::with(&["--spin", "0s"], config)?;
     [&polling, &sleeping].iter().try_for_each(|rig| rig.load(BLOCKS, KIB, MEMORY))?;
     // On busy cores, a run depends much on where the scheduler happens to put its threads.
     let rounds = if busy_threads == 0 { 3 } else { 15 };
@@ -181,12 +185,14 @@ fn polling(busy_threads: usize) -> Result<()> {
 fn idle() -> Result<()> {
     let rig = Rig::new(&[])?;
     rig.load(4, 32 * MIB, StorageLevel::DISK_ONLY).and_then(|()| rig.get_rate(4, 32 * MIB, 4))?;
-    let (usage, pooled) = (rig.server.usage(), || rig.connections.stats().pooled_bytes / MIB);
+    let usage = rig.server.usage();
+    let pooled = || rig.connections.stats().pooled_bytes / MIB;
     let before = pooled();
     thread::sleep(3 * SECOND);
     let cpu = usage.cpu_seconds()?;
     thread::sleep(5 * SECOND);
-    let (used, resident) = (usage.cpu_seconds()? - cpu, usage.resident_mib()?);
+    let used = usage.cpu_seconds()? - cpu;
+    let resident = usage.resident_mib()?;
     println!(
         "idle for 5 s: the node uses {used:.2} s of CPU and {resident:.0} MiB; the client's pool went from {before} to {} MiB",
         pooled()

@@ -59,7 +59,8 @@ fn replication() -> Result<()> {
 }
 
 fn fetcher() -> Result<()> {
-    let (rig, reducer) = (Rig::new(&[])?, BlockManager::start(Config::default())?);
+    let rig = Rig::new(&[])?;
+    let reducer = BlockManager::start(Config::default())?;
     pipeline(
         0..1_000_000,
         256,
@@ -72,11 +73,9 @@ fn fetcher() -> Result<()> {
         Ok(count as f64 / seconds(|| fetcher.try_for_each(|(_, bytes)| expect(Some(bytes?), KIB)))?)
     };
 
-    let (usage, mut slow) = (
-        Usage::of_this_process(),
-        reducer
-            .fetch((0..100_000).map(|n| (rig.node, name(n), KIB as u64)), FetchConfig::default()),
-    );
+    let usage = Usage::of_this_process();
+    let mut slow = reducer
+        .fetch((0..100_000).map(|n| (rig.node, name(n), KIB as u64)), FetchConfig::default());
     let before = usage.resident_mib()?;
     slow.next();
     std::thread::sleep(SECOND);
@@ -97,20 +96,19 @@ fn fetcher() -> Result<()> {
 }
 
 fn directory(count: usize) -> Result<()> {
-    let ((process, address), connections) =
-        (start_master()?, ConnectionManager::start(NetConfig::default())?);
-    let (master, ids) = (
-        RemoteMaster::new(connections.sender(), address.into()),
-        (0..count).map(name).collect::<Vec<_>>(),
-    );
-    let (node, mut status) = (master.register(connections.id())?, BlockStatus::default());
+    let (process, address) = start_master()?;
+    let connections = ConnectionManager::start(NetConfig::default())?;
+    let master = RemoteMaster::new(connections.sender(), address.into());
+    let ids = (0..count).map(name).collect::<Vec<_>>();
+    let node = master.register(connections.id())?;
+    let mut status = BlockStatus::default();
     status.memory = Some(1024);
     let reports: Vec<_> = ids.iter().map(|id| BlockReport::new(id.clone(), status, 1)).collect();
     let reported = seconds(|| Ok(master.report(node, &reports).map(drop)?))?;
     let (locations, located) = timed(|| Ok(master.locations(&ids)?))?;
     ensure!(locations.iter().all(|holders| holders.len() == 1), "the master lost a block");
-    let (resident, dropped) =
-        (process.usage().resident_mib()?, seconds(|| Ok(master.unregister(node)?))?);
+    let resident = process.usage().resident_mib()?;
+    let dropped = seconds(|| Ok(master.unregister(node)?))?;
     println!(
         "master with {count} blocks: {reported:.2} s to report, {located:.2} s to locate, {dropped:.2} s to drop the node, {resident:.0} MiB"
     );

@@ -19,7 +19,8 @@ fn succeed(command: &mut Command) -> Result<()> {
 
 pub fn run() -> Result<()> {
     let directory = tempfile::tempdir()?;
-    let (input, output) = (directory.path().join("input"), directory.path().join("output"));
+    let input = directory.path().join("input");
+    let output = directory.path().join("output");
     fs::write(&input, filled(1 << 30))?;
     for level in ["MEMORY_AND_DISK_SER", "DISK_ONLY"] {
         let transfer = |is_get| {
@@ -53,8 +54,8 @@ pub fn run() -> Result<()> {
         get * 1e3
     );
 
-    let (mut text, mut random) =
-        (io::BufWriter::new(File::create(&input)?), fastrand::Rng::with_seed(1));
+    let mut text = io::BufWriter::new(File::create(&input)?);
+    let mut random = fastrand::Rng::with_seed(1);
     (0..20_000_000)
         .try_for_each(|_| writeln!(text, "w{}", random.u32(..1 << 20) >> random.u8(..20)))?;
     text.flush()?;
@@ -78,8 +79,8 @@ pub fn run() -> Result<()> {
 
 fn tcp_copy(input: &Path, output: &Path) -> Result<f64> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
-    let (mut sending, (receiving, _)) =
-        (TcpStream::connect(listener.local_addr()?)?, listener.accept()?);
+    let mut sending = TcpStream::connect(listener.local_addr()?)?;
+    let (receiving, _) = listener.accept()?;
     let took = seconds(|| {
         thread::scope(|scope| {
             scope.spawn(move || io::copy(&mut File::open(input)?, &mut sending));

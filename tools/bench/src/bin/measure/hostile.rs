@@ -33,12 +33,12 @@ fn many_peers() -> Result<()> {
     const PEERS: usize = 5000;
     let rig = Rig::new(&[])?;
     rig.load(1, KIB, MEMORY)?;
-    let (before, get) =
-        (rig.server.usage().resident_mib()?, encode_records([&Record::get(name(0))]));
+    let before = rig.server.usage().resident_mib()?;
+    let get = encode_records([&Record::get(name(0))]);
     let (_held, took) = timed(|| {
         let ask = |_| {
-            let (listener, mut stream) =
-                (TcpListener::bind("127.0.0.1:0")?, TcpStream::connect(rig.node.addr())?);
+            let listener = TcpListener::bind("127.0.0.1:0")?;
+            let mut stream = TcpStream::connect(rig.node.addr())?;
             stream.write_all(&chunk(listener.local_addr()?, 2, get.len(), &get))?;
             Ok((listener, stream))
         };
@@ -86,12 +86,13 @@ fn bad_stream(number: usize, sender: SocketAddr, random: &mut fastrand::Rng) -> 
 }
 
 fn malformed_streams() -> Result<()> {
-    let (rig, mut random, mut held) =
-        (Rig::new(&["--memory", "64m"])?, fastrand::Rng::with_seed(1), Vec::new());
+    let rig = Rig::new(&["--memory", "64m"])?;
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut held = Vec::new();
     rig.load(63, MIB, MEMORY)?;
     for number in 0..2000 {
-        let (listener, mut stream) =
-            (TcpListener::bind("127.0.0.1:0")?, TcpStream::connect(rig.node.addr())?);
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        let mut stream = TcpStream::connect(rig.node.addr())?;
         // The node may close the connection before all of it is written.
         let _ = stream.write_all(&bad_stream(number, listener.local_addr()?, &mut random));
         held.push((listener, stream));
@@ -99,10 +100,9 @@ fn malformed_streams() -> Result<()> {
             expect(rig.client.get(rig.node, &name(number % 63))?, MIB)?;
         }
     }
-    let (gets, put) = (
-        rig.get_rate(63, MIB, 1)?,
-        seconds(|| Ok(rig.client.put(rig.node, &name(99), filled(MIB), MEMORY).map(drop)?))?,
-    );
+    let gets = rig.get_rate(63, MIB, 1)?;
+    let put =
+        seconds(|| Ok(rig.client.put(rig.node, &name(99), filled(MIB), MEMORY).map(drop)?))?;
     let peak = rig.server.usage().peak_resident_mib()?;
     println!(
         "2,000 bad streams held open at a full node with 64 MiB: peak {peak:.0} MiB; it serves {gets:.0} gets of 1 MiB a second, and a put in {put:.3} s"
@@ -111,15 +111,17 @@ fn malformed_streams() -> Result<()> {
 }
 
 pub fn soak() -> Result<()> {
-    let (rig, mut random) = (Rig::new(&["--memory", "64m"])?, fastrand::Rng::with_seed(1));
-    let (usage, data, mut killed) = (rig.server.usage(), filled(20 * MIB), 0);
+    let rig = Rig::new(&["--memory", "64m"])?;
+    let mut random = fastrand::Rng::with_seed(1);
+    let usage = rig.server.usage();
+    let data = filled(20 * MIB);
+    let mut killed = 0;
     let levels = [MEMORY, StorageLevel::MEMORY_AND_DISK_SER, StorageLevel::DISK_ONLY];
     for minute in 1..=10 {
         for _ in numbers_for(60 * SECOND, 0) {
             let connections = ConnectionManager::start(NetConfig::default())?;
-            let (client, block) = (BlockClient::new(connections.sender()), |n| {
-                blockwire::BlockId::broadcast_piece(0, n)
-            });
+            let client = BlockClient::new(connections.sender());
+            let block = |n| blockwire::BlockId::broadcast_piece(0, n);
             for _ in 0..20 {
                 let size = random.usize(..data.len()) >> random.u8(..16);
                 drop(client.put_async(

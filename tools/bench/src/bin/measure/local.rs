@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::{fs, io, thread};
 
 use anyhow::{Context, Result, ensure};
-use blockwire::{BlockId, BlockManager, BlockSelector, BlockValue, Bytes, Offline, StorageLevel, StoreConfig};
+use blockwire::{
+    BlockId, BlockManager, BlockSelector, BlockValue, Bytes, Offline, StorageLevel, StoreConfig,
+};
 
 use crate::rig::*;
 
@@ -91,8 +93,9 @@ pub fn run() -> Result<()> {
 
 fn hits() -> Result<()> {
     const COUNT: usize = 10_000;
-    let (ours, theirs, ids) =
-        (store(256 * MIB, |_| {})?, cache(256 * MIB), (0..2 * COUNT).map(name).collect::<Vec<_>>());
+    let ours = store(256 * MIB, |_| {})?;
+    let theirs = cache(256 * MIB);
+    let ids = (0..2 * COUNT).map(name).collect::<Vec<_>>();
     for (id, typed) in ids.iter().zip(&ids[COUNT..]) {
         ours.put(id, filled(KIB), MEMORY)?;
         ours.put_value(typed, Arc::new(Value(filled(KIB))), StorageLevel::MEMORY_ONLY)?;
@@ -198,7 +201,8 @@ fn in_turns<const N: usize>(
 fn files(size: usize) -> Result<()> {
     let (count, bytes) = ((512 * MIB / size).min(20_000), filled(size));
     let run = || {
-        let (spilling, disk) = (store(size * 4, |_| {})?, store(0, |_| {})?);
+        let spilling = store(size * 4, |_| {})?;
+        let disk = store(0, |_| {})?;
         let directory = tempfile::tempdir()?;
         let path = |n: usize| directory.path().join(n.to_string());
         let spill = |n| {

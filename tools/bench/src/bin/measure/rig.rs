@@ -79,7 +79,8 @@ pub fn pipeline<T>(
     issue: impl Fn(usize) -> Promise<T, Error>,
     mut check: impl FnMut(usize, T) -> Result<()>,
 ) -> Result<()> {
-    let (mut numbers, mut open) = (numbers.into_iter().fuse(), VecDeque::new());
+    let mut numbers = numbers.into_iter().fuse();
+    let mut open = VecDeque::new();
     loop {
         open.extend(
             numbers.by_ref().take(depth - open.len()).map(|number| (number, issue(number))),

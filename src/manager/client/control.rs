@@ -1,0 +1,27 @@
+//! Asking a blockwire node for its status, or to remove blocks.
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+
+use super::Exchange;
+use crate::manager::Error;
+use crate::manager::protocol::NodeCall;
+use crate::net::{Body, ConnectionManagerId, NetError, Resolver};
+use crate::wire::control;
+
+pub(super) struct Control<T> {
+    pub call: NodeCall,
+    pub resolver: Resolver<T, Error>,
+}
+
+impl<T: DeserializeOwned + Send + 'static> Exchange for Control<T> {
+    fn request(&self) -> Body {
+        control::encode(&self.call).into()
+    }
+
+    fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {
+        let decode = |ack| control::decode(ack).map_err(|cause| Error::NotANode { peer, cause });
+        self.resolver.settle(ack.map_err(Error::Net).and_then(decode));
+        None
+    }
+}

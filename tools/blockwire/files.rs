@@ -1,0 +1,34 @@
+//! Reading standard input and parts of files.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use blockwire::Body;
+
+/// As a file, it has a size and can be read by position if it was redirected from one.
+pub fn standard_input() -> io::Result<File> {
+    io::stdin().as_fd().try_clone_to_owned().map(File::from)
+}
+
+/// It reads by position, so any number of these can stream from one file at once.
+pub fn file_body(file: &Arc<File>, range: Range<u64>) -> Body {
+    let reader = PositionedReader { file: Arc::clone(file), position: range.start };
+    Body::from_reader(reader, range.end.saturating_sub(range.start))
+}
+
+struct PositionedReader {
+    file: Arc<File>,
+    position: u64,
+}
+
+impl Read for PositionedReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.file.read_at(buffer, self.position)?;
+        self.position += count as u64;
+        Ok(count)
+    }
+}
