@@ -106,7 +106,8 @@ impl BlockId {
 
     /// The data set that this block is a partition of.
     pub fn rdd_id(&self) -> Option<u32> {
-        match self.kind() {
+        // Eviction asks this of every block, so other forms are not parsed.
+        match rdd_form(self.name().strip_prefix("rdd_")?)? {
             BlockKind::Rdd { rdd, .. } => Some(rdd),
             _ => None,
         }
@@ -129,10 +130,7 @@ fn spark_form(name: &str) -> Option<BlockKind<'_>> {
         return Some(BlockKind::Stream { stream: number(stream)?, unique: number(unique)? });
     }
     match name.split_once('_')? {
-        ("rdd", rest) => {
-            let (rdd, partition) = rest.split_once('_')?;
-            Some(BlockKind::Rdd { rdd: number(rdd)?, partition: number(partition)? })
-        }
+        ("rdd", rest) => rdd_form(rest),
         ("shuffle", rest) => shuffle_form(rest),
         ("broadcast", rest) => {
             let (id, field) = rest.split_once('_').map_or((rest, None), |(id, f)| (id, Some(f)));
@@ -142,6 +140,11 @@ fn spark_form(name: &str) -> Option<BlockKind<'_>> {
         ("test", rest) => Some(BlockKind::Test(rest)),
         _ => None,
     }
+}
+
+fn rdd_form(parts: &str) -> Option<BlockKind<'static>> {
+    let (rdd, partition) = parts.split_once('_')?;
+    Some(BlockKind::Rdd { rdd: number(rdd)?, partition: number(partition)? })
 }
 
 fn shuffle_form(parts: &str) -> Option<BlockKind<'static>> {

@@ -17,6 +17,11 @@ fn succeed(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
+/// The first run pays for fresh pages of the page cache, which can cost more than the copy itself.
+fn second_of_two(run: impl Fn() -> Result<f64>) -> Result<f64> {
+    run().and_then(|_| run())
+}
+
 pub fn run() -> Result<()> {
     let directory = tempfile::tempdir()?;
     let input = directory.path().join("input");
@@ -31,10 +36,11 @@ pub fn run() -> Result<()> {
                 seconds(|| succeed(command("get").arg("-o").arg(&output)))
                     .and_then(|took| Ok(fs::remove_file(&output).map(|()| took)?))
             };
-            if is_get { get() } else { Ok(put) }
+            if is_get { second_of_two(get) } else { Ok(put) }
         };
-        let [put, get, plain] =
-            side_by_side([&|| transfer(false), &|| transfer(true), &|| tcp_copy(&input, &output)])?;
+        let [put, get, plain] = side_by_side([&|| transfer(false), &|| transfer(true), &|| {
+            second_of_two(|| tcp_copy(&input, &output))
+        }])?;
         println!(
             "1 GiB file at {level}: put {put:.2} s, get {get:.2} s, plain TCP copy from file to file {plain:.2} s"
         );
