@@ -1,15 +1,19 @@
 //! tonic + prost with `Bytes` fields, on one HTTP/2 connection.
 
-use blockwire_bench::peer::*;
-use bytes::Bytes;
-use futures_util::stream::{self, BoxStream, StreamExt};
-use pb::{blocks_client::BlocksClient, blocks_server::*, *};
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
+
+use blockwire_bench::peer::{Args, Meter, block, check, knob, name, port};
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream, StreamExt};
 use tonic::transport::{Channel, Endpoint, Server, server::TcpIncoming};
 use tonic::{Request, Response, Status};
+
+use self::pb::blocks_client::BlocksClient;
+use self::pb::blocks_server::{Blocks, BlocksServer};
+use self::pb::{Ack, Block, Data, Key};
 
 mod pb {
     tonic::include_proto!("blocks");
@@ -30,44 +34,50 @@ impl Store {
 impl Blocks for Store {
     type GetStreamStream = BoxStream<'static, Result<Data, Status>>;
 
-    async fn get(&self, r: Request<Key>) -> Result<Response<Data>, Status> {
-        Ok(Response::new(Data { data: self.find(r.get_ref())? }))
+    async fn get(&self, request: Request<Key>) -> Result<Response<Data>, Status> {
+        Ok(Response::new(Data { data: self.find(request.get_ref())? }))
     }
-    async fn get_stream(&self, r: Request<Key>) -> Result<Response<Self::GetStreamStream>, Status> {
-        let (b, piece) = (self.find(r.get_ref())?, self.piece);
-        let pieces = (0..b.len())
-            .step_by(piece)
-            .map(move |i| Ok(Data { data: b.slice(i..b.len().min(i + piece)) }));
+
+    async fn get_stream(
+        &self,
+        request: Request<Key>,
+    ) -> Result<Response<Self::GetStreamStream>, Status> {
+        let (bytes, piece) = (self.find(request.get_ref())?, self.piece);
+        let pieces = (0..bytes.len()).step_by(piece).map(move |start| {
+            Ok(Data { data: bytes.slice(start..bytes.len().min(start + piece)) })
+        });
         Ok(Response::new(stream::iter(pieces).boxed()))
     }
-    async fn put(&self, r: Request<Block>) -> Result<Response<Ack>, Status> {
-        let b = r.into_inner();
-        self.map.lock().unwrap().insert(b.name, b.data);
+
+    async fn put(&self, request: Request<Block>) -> Result<Response<Ack>, Status> {
+        let Block { name, data } = request.into_inner();
+        self.map.lock().unwrap().insert(name, data);
         Ok(Response::new(Ack {}))
     }
 }
 
-async fn fetch(c: &mut BlocksClient<Channel>, id: usize, size: usize, piece: usize) -> Bytes {
+async fn fetch(client: &mut BlocksClient<Channel>, id: usize, size: usize, piece: usize) -> Bytes {
     let key = Key { name: name(id) };
     if piece == 0 || size <= piece {
-        return c.get(key).await.unwrap().into_inner().data;
+        return client.get(key).await.unwrap().into_inner().data;
     }
-    let mut pieces = c.get_stream(key).await.unwrap().into_inner();
+    let mut pieces = client.get_stream(key).await.unwrap().into_inner();
     let mut whole = Vec::with_capacity(size);
-    while let Some(p) = pieces.message().await.unwrap() {
-        whole.extend_from_slice(&p.data);
+    while let Some(part) = pieces.message().await.unwrap() {
+        whole.extend_from_slice(&part.data);
     }
     whole.into()
 }
 
-async fn run(a: Args) {
+async fn run(args: Args) {
     let piece: usize = knob("GRPC_PIECE", 1 << 20); // 0: always unary
     let frame: u32 = knob("GRPC_FRAME", 1 << 20);
     let window: u32 = knob("GRPC_WINDOW", 16 << 20);
     let conn_window: u32 = 1 << 30;
-    let set = || a.working_set().into_iter().map(Bytes::from);
-    if a.server {
-        let map = if a.op == "get" { (0..).map(name).zip(set()).collect() } else { HashMap::new() };
+    let set = || args.working_set().into_iter().map(Bytes::from);
+    if args.server {
+        let map =
+            if args.op == "get" { (0..).map(name).zip(set()).collect() } else { HashMap::new() };
         let service = BlocksServer::new(Store { map: Mutex::new(map), piece })
             .max_decoding_message_size(usize::MAX);
         let incoming =
@@ -92,22 +102,25 @@ async fn run(a: Args) {
         .await
         .unwrap();
     let mut client = BlocksClient::new(channel).max_decoding_message_size(usize::MAX);
-    let source: Vec<Bytes> = if a.op == "put" { set().collect() } else { vec![] };
-    let shared = Arc::new((Mutex::new(Meter::new(&a)), AtomicUsize::new(0), source));
-    let (size, blocks) = (a.size, a.blocks);
-    let tasks: Vec<_> = (0..a.depth)
+    let source: Vec<Bytes> = if args.op == "put" { set().collect() } else { vec![] };
+    let shared = Arc::new((Mutex::new(Meter::new(&args)), AtomicUsize::new(0), source));
+    let (size, blocks) = (args.size, args.blocks);
+    let tasks: Vec<_> = (0..args.depth)
         .map(|_| {
-            let (mut c, shared) = (client.clone(), shared.clone());
+            let (mut client, shared) = (client.clone(), shared.clone());
             tokio::spawn(async move {
                 let (meter, next, source) = &*shared;
                 let mut issued = Instant::now();
                 loop {
                     let id = next.fetch_add(1, Relaxed) % blocks;
                     match source.get(id) {
-                        Some(b) => {
-                            drop(c.put(Block { name: name(id), data: b.clone() }).await.unwrap())
-                        }
-                        None => check(&fetch(&mut c, id, size, piece).await, id, size),
+                        Some(bytes) => drop(
+                            client
+                                .put(Block { name: name(id), data: bytes.clone() })
+                                .await
+                                .unwrap(),
+                        ),
+                        None => check(&fetch(&mut client, id, size, piece).await, id, size),
                     }
                     let now = Instant::now();
                     if !meter.lock().unwrap().record(issued, now) {
@@ -118,8 +131,8 @@ async fn run(a: Args) {
             })
         })
         .collect();
-    for t in tasks {
-        t.await.unwrap();
+    for task in tasks {
+        task.await.unwrap();
     }
     assert!(
         fetch(&mut client, blocks - 1, size, piece).await == block(blocks - 1, size),
@@ -129,13 +142,13 @@ async fn run(a: Args) {
 }
 
 fn main() {
-    let mut rt = match knob("GRPC_THREADS", 1) {
+    let mut runtime = match knob("GRPC_THREADS", 1) {
         1 => tokio::runtime::Builder::new_current_thread(),
-        n => {
-            let mut b = tokio::runtime::Builder::new_multi_thread();
-            b.worker_threads(n);
-            b
+        threads => {
+            let mut builder = tokio::runtime::Builder::new_multi_thread();
+            builder.worker_threads(threads);
+            builder
         }
     };
-    rt.enable_all().build().unwrap().block_on(run(Args::parse()));
+    runtime.enable_all().build().unwrap().block_on(run(Args::parse()));
 }

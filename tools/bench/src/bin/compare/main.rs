@@ -18,6 +18,10 @@ struct Args {
     #[arg(long, default_value = "")]
     only: String,
 
+    /// Time the sizes between those of the main table instead
+    #[arg(long)]
+    between: bool,
+
     /// Who takes part [default: all]
     #[arg(long, value_enum, value_delimiter = ',')]
     contenders: Vec<Contender>,
@@ -56,6 +60,20 @@ const WORKLOADS: [Workload; 9] = [
     Workload { op: "mixed", size: 64 << 20, depth: 2, target: 5.0 },
 ];
 
+/// At depth 16 or more, the floor is 2 up to 64 KiB and 1 above.
+fn workloads_between() -> Vec<Workload> {
+    let sizes = [5 << 10, 24 << 10, 64 << 10, 300 << 10, 5 << 20];
+    let of_op = |op| {
+        sizes.map(|size| Workload {
+            op,
+            size,
+            depth: 16,
+            target: if size <= 64 << 10 { 2.0 } else { 1.0 },
+        })
+    };
+    ["get", "put", "getdisk"].map(of_op).concat()
+}
+
 impl Workload {
     fn is_mixed(&self) -> bool {
         self.op == "mixed"
@@ -81,7 +99,8 @@ fn main() -> Result<()> {
     let args = Args::parse();
     let contenders =
         if args.contenders.is_empty() { Contender::value_variants() } else { &args.contenders };
-    let chosen = WORKLOADS.into_iter().filter(|workload| workload.name().contains(&args.only));
+    let workloads = if args.between { workloads_between() } else { WORKLOADS.into() };
+    let chosen = workloads.into_iter().filter(|workload| workload.name().contains(&args.only));
     let mut rows: Vec<Row> = chosen.map(|workload| (workload, BTreeMap::new())).collect();
     for _ in 0..args.rounds {
         for (workload, samples) in &mut rows {

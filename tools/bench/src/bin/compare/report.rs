@@ -81,9 +81,13 @@ pub fn print_tables(rows: &[Row], contenders: &[Contender]) {
     print_table(["CPU time of both ends"].into_iter().chain(names()).collect(), costs);
 }
 
-/// A bar for each ratio, with a mark at its target.
+/// A bar for each ratio, with a mark at its target. The latency ratio would dwarf the others.
 pub fn chart(rows: &[Row]) -> String {
-    let bars: Vec<_> = rows.iter().filter_map(|row| Some((row.0, ratio(row)?))).collect();
+    let bars: Vec<_> = rows
+        .iter()
+        .filter(|row| !row.0.is_mixed())
+        .filter_map(|row| Some((row.0, ratio(row)?)))
+        .collect();
     let scale =
         420.0 / bars.iter().map(|(workload, ratio)| ratio.max(workload.target)).fold(1.0, f64::max);
     let bar = |(index, (workload, ratio)): (usize, &(Workload, f64))| {
