@@ -27,6 +27,8 @@
 //! The library needs no async runtime. Calls that do not wait return a [`Promise`], which any
 //! executor can await.
 
+#![warn(missing_debug_implementations)]
+
 mod block;
 mod buffer;
 mod manager;

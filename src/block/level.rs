@@ -105,6 +105,11 @@ impl StorageLevel {
         Self::of(self.flags, 1)
     }
 
+    /// This level, with disk allowed too if it allows memory.
+    pub(crate) const fn with_spilling(self) -> Self {
+        if self.uses_memory() { Self::of(self.flags | DISK, self.replication) } else { self }
+    }
+
     /// Whether the block may be kept on disk.
     pub const fn uses_disk(self) -> bool {
         self.flags & DISK != 0

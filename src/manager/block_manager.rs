@@ -183,6 +183,21 @@ impl BlockManager<Online> {
     }
 
     /// Like [`fetch`](Self::fetch), with the nodes and sizes that the master knows.
+    ///
+    /// ```
+    /// # use blockwire::{BlockId, BlockManager, Config, LocalMaster, Master};
+    /// # let mut config = Config::default();
+    /// # config.master = Some(Master::InProcess(std::sync::Arc::new(LocalMaster::default())));
+    /// # let (mapper, reducer) = (BlockManager::start(config.clone())?, BlockManager::start(config)?);
+    /// let mut writer = mapper.shuffle_writer(0, 0, 1);
+    /// writer.write(0, b"output")?;
+    /// writer.commit()?;
+    ///
+    /// for (_, bytes) in reducer.fetch_by_id(&[BlockId::shuffle(0, 0, 0)], Default::default())? {
+    ///     assert_eq!(bytes?, "output");
+    /// }
+    /// # Ok::<(), blockwire::Error>(())
+    /// ```
     pub fn fetch_by_id(&self, ids: &[BlockId], config: FetchConfig) -> Result<Fetcher, Error> {
         let own = self.id();
         let nearest = |(holders, id): (Vec<Location>, &BlockId)| {
@@ -201,7 +216,8 @@ impl BlockManager<Online> {
 impl<Mode> BlockManager<Mode> {
     /// Stores a block here, and on other nodes if the level says so. When it returns, the master
     /// knows. Blocks are immutable: if the name is taken, its bytes stay and the report says so.
-    /// Putting the same bytes again at a higher factor adds the copies that are lacking.
+    /// Putting the same bytes again can only make them safer: a higher factor adds the copies that
+    /// are lacking, and a level with disk lets a memory-only block spill.
     ///
     /// `data` is kept as it is, so a small slice of a large buffer keeps all of that alive.
     pub fn put(
@@ -277,7 +293,8 @@ impl<Mode> BlockManager<Mode> {
         Ok(self.node.store.get_bytes(id)?)
     }
 
-    /// Like [`get`](Self::get), as a typed value. Bytes are decoded, and a value is shared.
+    /// Like [`get`](Self::get), as a typed value. A value is shared. Bytes are decoded on
+    /// each call, and a replica is bytes.
     pub fn get_value<T: BlockValue>(&self, id: &BlockId) -> Result<Option<Arc<T>>, Error> {
         let remote = match self.node.store.get_value(id) {
             Ok(Some(value)) => return Ok(Some(value)),
@@ -328,6 +345,17 @@ impl<Mode> BlockManager<Mode> {
     }
 
     /// Removes blocks from this node and every other. Says how many copies went.
+    ///
+    /// A holder that cannot be reached is an error, and the others are cleared all the same. If it
+    /// has crashed, its copies went with it, and the master soon stops listing it.
+    ///
+    /// ```
+    /// # use blockwire::{BlockId, BlockManager, BlockSelector, StorageLevel};
+    /// # let node = BlockManager::start(Default::default())?;
+    /// node.put(&BlockId::rdd(3, 0), "partition", StorageLevel::MEMORY_ONLY_SER)?;
+    /// assert_eq!(node.remove(BlockSelector::Rdd(3))?, 1);
+    /// # Ok::<(), blockwire::Error>(())
+    /// ```
     pub fn remove(&self, blocks: impl Into<BlockSelector>) -> Result<usize, Error> {
         let blocks = blocks.into();
         let here = self.remove_local(blocks.clone());

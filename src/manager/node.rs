@@ -53,16 +53,20 @@ impl Node {
         let bytes = cluster.map(|_| content.clone().into_bytes(id)).transpose()?;
         let content =
             bytes.clone().filter(|_| !level.is_deserialized()).map_or(content, Content::Bytes);
+        let replicate = || {
+            let (cluster, bytes) = cluster.zip(bytes.clone())?;
+            Some(cluster.replicate_new(id, bytes, level, origin))
+        };
+        // Replicas travel during a disk write. A memory-only put is quick and may well be refused,
+        // so it goes first, and a refusal leaves no copy behind.
         let mut replicas = None;
-        let replicate = cluster.zip(bytes).map(|(cluster, bytes)| {
-            let replicas = &mut replicas;
-            move || *replicas = Some(cluster.replicate_new(id, bytes, level, origin))
-        });
-        let stored = self.store.put(id, content, level, value_type, replicate);
-        if let Some(cluster) = cluster.filter(|_| stored.is_err() && replicas.is_some()) {
-            drop(cluster.withdraw_replicas(&id.into()));
+        let on_claimed =
+            (cluster.is_some() && level.uses_disk()).then_some(|| replicas = replicate());
+        let stored = self.store.put(id, content, level, value_type, on_claimed)?;
+        if stored.prior == Prior::Absent && !level.uses_disk() {
+            replicas = replicate();
         }
-        Ok(self.complete(id, level, stored?, replicas))
+        Ok(self.complete(id, level, stored, replicas))
     }
 
     pub fn finish_streamed(
@@ -114,10 +118,10 @@ impl Node {
     pub fn remove(&self, blocks: &BlockSelector) -> (usize, Promise<bool, Error>) {
         let count = self.store.remove(blocks);
         let Some(cluster) = &self.cluster else { return (count, Promise::settled(Ok(true))) };
-        let withdrawn = cluster.withdraw_replicas(blocks);
+        let landed = cluster.stop_replicating(blocks);
         let reported = cluster.reported();
         let (resolver, promise) = cluster.promise();
-        withdrawn.then(|_| reported.then(|reported| resolver.settle(reported)));
+        landed.then(|_| reported.then(|reported| resolver.settle(reported)));
         (count, promise)
     }
 

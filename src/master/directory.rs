@@ -178,10 +178,9 @@ impl Directory {
             }
         };
         for &(holder, _) in block.holders.iter().filter(|&&(holder, _)| is_behind(holder)) {
-            self.nodes[holder].orders.push_back(Order::Remember {
-                id: report.id.clone(),
-                replication: block.replication,
-            });
+            self.nodes[holder]
+                .orders
+                .push_back(Order::remember(report.id.clone(), block.replication));
         }
         // The other copies are usually about to be reported, so give them time.
         if (is_new || is_raised) && block.lacks_copies() && block.check.is_none() {
@@ -227,9 +226,7 @@ impl Directory {
         } else {
             let (holder, _) =
                 block.holders[usize::from(block.repairs_ordered) % block.holders.len()];
-            self.nodes[holder]
-                .orders
-                .push_back(Order::Repair { id: id.clone(), replication: block.replication });
+            self.nodes[holder].orders.push_back(Order::repair(id.clone(), block.replication));
             let again = now + self.node_timeout * (1 << block.repairs_ordered);
             block.repairs_ordered += 1;
             self.schedule_check(id, again);

@@ -138,9 +138,23 @@ impl Location {
 #[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum Order {
     /// Remember the block's real factor, and report it again after the master restarts.
+    #[non_exhaustive]
     Remember { id: BlockId, replication: u8 },
     /// Copy the block until this many nodes hold it.
+    #[non_exhaustive]
     Repair { id: BlockId, replication: u8 },
+}
+
+impl Order {
+    /// An [`Order::Remember`] with these fields.
+    pub fn remember(id: BlockId, replication: u8) -> Self {
+        Self::Remember { id, replication }
+    }
+
+    /// An [`Order::Repair`] with these fields.
+    pub fn repair(id: BlockId, replication: u8) -> Self {
+        Self::Repair { id, replication }
+    }
 }
 
 /// Why the master gave no answer.

@@ -86,6 +86,16 @@ impl<T, E: From<NetError>> Promise<T, E> {
     }
 
     /// Calls `callback` with the result: on a worker, or right here if it is already settled.
+    ///
+    /// ```
+    /// # let manager = blockwire::ConnectionManager::start(Default::default())?;
+    /// # manager.on_receive_message(|_| Ok("pong"));
+    /// let (results, result) = std::sync::mpsc::channel();
+    /// let status = manager.send_message_reliably(manager.id(), "ping");
+    /// status.on_complete(move |ack| results.send(ack).unwrap());
+    /// assert_eq!(result.recv().unwrap()?, "pong");
+    /// # Ok::<(), blockwire::NetError>(())
+    /// ```
     pub fn on_complete(self, callback: impl FnOnce(Result<T, E>) + Send + 'static)
     where
         T: Send + 'static,

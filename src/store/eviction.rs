@@ -82,8 +82,10 @@ impl BlockStore {
         let Some(entry) = index.current(id, generation) else { return Ok(()) };
         if let Some(slot) = entry.slot.filter(|_| entry.must_spill()) {
             let content = index.memory.peek(slot).clone();
+            // A reader may be about to delete a damaged file that an earlier spill of this put wrote.
+            let file_generation = index.next_generation();
             let file = MutexGuard::unlocked(index, || {
-                self.disk.write(id, generation, &content.into_bytes(id)?)
+                self.disk.write(id, file_generation, &content.into_bytes(id)?)
             })?;
             if index.current(id, generation).is_none() {
                 MutexGuard::unlocked(index, || self.disk.delete(id, &file));
@@ -96,5 +98,29 @@ impl BlockStore {
         evicted.values.extend(content.filter(|content| matches!(content, Content::Value { .. })));
         evicted.statuses.push((id.clone(), index.status_of(id)));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{StorageLevel, StoreConfig};
+
+    #[test]
+    fn deleting_a_damaged_file_late_spares_the_spill_that_replaced_it() {
+        let config = StoreConfig { memory: Some(1500), ..StoreConfig::default() };
+        let store = BlockStore::open(&config).unwrap();
+        let (block, other) = (BlockId::rdd(0, 0), BlockId::rdd(1, 0));
+        for id in [&block, &other] {
+            let content = Content::Bytes(vec![7; 1000].into());
+            store.put(id, content, StorageLevel::MEMORY_AND_DISK_SER, None, None::<fn()>).unwrap();
+        }
+        store.get_bytes(&block).unwrap();
+        let damaged = store.index.lock().get(&block).unwrap().file.clone().unwrap();
+
+        assert!(store.index.lock().detach_file(&block, &damaged));
+        store.get_bytes(&other).unwrap();
+        store.disk.delete(&block, &damaged);
+        assert_eq!(store.get_bytes(&block).unwrap().unwrap(), [7; 1000][..]);
     }
 }

@@ -98,6 +98,11 @@ impl Index {
         }
     }
 
+    pub fn next_generation(&mut self) -> u64 {
+        self.last_generation += 1;
+        self.last_generation
+    }
+
     /// Begins a put of a name that has no entry, and returns its generation.
     pub fn claim(
         &mut self,
@@ -105,8 +110,7 @@ impl Index {
         level: StorageLevel,
         value_type: Option<ValueType>,
     ) -> u64 {
-        self.last_generation += 1;
-        let generation = self.last_generation;
+        let generation = self.next_generation();
         let entry =
             Entry { generation, level, value_type, slot: None, file: None, is_being_cached: false };
         self.entries.get_or_insert_with(id, || entry);

@@ -51,7 +51,7 @@ impl BlockStore {
         }
         let mut evicted = Evicted::default();
         let new_bytes = || Ok(Found::Memory(content.clone()));
-        let mut index = match self.lock_if_vacant(id, new_bytes)? {
+        let mut index = match self.lock_if_vacant(id, level, new_bytes)? {
             Claim::Vacant(index) => index,
             Claim::Held(stored) => return Ok(stored),
         };
@@ -167,11 +167,13 @@ impl BlockStore {
     pub(super) fn lock_if_vacant(
         self: &Arc<Self>,
         id: &BlockId,
+        level: StorageLevel,
         mut new: impl FnMut() -> Result<Found, StoreError>,
     ) -> Result<Claim<'_>, StoreError> {
         loop {
             let index = self.lock_when_settled(id);
             let Some(entry) = index.get(id) else { return Ok(Claim::Vacant(index)) };
+            let generation = entry.generation;
             let status = index.status(entry);
             let held = self.peek_entry(&index, id, entry)?;
             drop(index);
@@ -181,6 +183,12 @@ impl BlockStore {
                 Err(Mismatch::Held(StoreError::Lost { .. })) => continue,
                 Err(Mismatch::Held(error) | Mismatch::New(error)) => return Err(error),
             };
+            // Whoever asked for disk is about to be told that the block is safe from eviction.
+            if prior == Prior::SameBytes && level.uses_disk() {
+                let mut index = self.index.lock();
+                let Some(entry) = index.current(id, generation) else { continue };
+                entry.level = entry.level.with_spilling();
+            }
             return Ok(Claim::Held(Stored { prior, status, displaced: Vec::new() }));
         }
     }

@@ -90,6 +90,11 @@ impl BlockReader {
         self.is_gone
     }
 
+    /// Whether it is gone because a later put has taken its name.
+    pub fn was_replaced(&self) -> bool {
+        self.is_gone && self.store.index.lock().get(&self.id).is_some()
+    }
+
     /// Checks that the file is there, without keeping it open.
     pub(super) fn open(&mut self) -> Result<(), StoreError> {
         self.tier.open(&self.id, &self.stored).map(drop).map_err(|cause| self.fail(cause))

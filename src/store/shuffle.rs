@@ -59,8 +59,8 @@ impl FileGroups {
 /// Streams one map task's output to disk, as a block for each reducer.
 ///
 /// Nothing is visible before [`commit`](Self::commit), and dropping the writer aborts it.
-/// When a map task runs again on this node, its latest commit wins. Before it runs again on another
-/// node, remove its blocks or give it a new map id, or readers may get either run's.
+/// When a map task runs again on this node, its latest commit wins here. If its output is or will
+/// be on another node too, first remove it or use a new map id, or readers may get either run's.
 ///
 /// ```
 /// use blockwire::{BlockId, BlockManager};

@@ -56,7 +56,7 @@ impl BlockWriter {
         let Self { store, id, level, file } = self;
         let new_bytes =
             || Ok(Found::File(store.reader(&id, level, Arc::new(file.written_so_far()))?));
-        let mut index = match store.lock_if_vacant(&id, new_bytes)? {
+        let mut index = match store.lock_if_vacant(&id, level, new_bytes)? {
             Claim::Vacant(index) => index,
             Claim::Held(stored) => return Ok(stored),
         };

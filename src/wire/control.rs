@@ -1,4 +1,12 @@
 //! Control messages, an extension: JSON in one record that Spark ignores.
+//!
+//! ```
+//! use blockwire::wire::control;
+//!
+//! let body = control::encode(&serde_json::json!({ "op": "status" }));
+//! assert_eq!(control::decode::<serde_json::Value>(body)?["op"], "status");
+//! # Ok::<(), control::ControlError>(())
+//! ```
 
 use bytes::Bytes;
 use serde::Serialize;

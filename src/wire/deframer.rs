@@ -5,6 +5,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{ChunkHeader, Dialect, Envelope, FrameError};
 
 /// Follows the chunks of a stream without keeping their bodies. [`Inbox`](super::Inbox) adds that.
+///
+/// ```
+/// use blockwire::wire::{Deframer, Dialect, Envelope, Outbox};
+///
+/// let mut outbox = Outbox::new(Dialect::V1_1, "127.0.0.1:7337".parse()?);
+/// outbox.push(Envelope::request(2), ["body".into()]);
+/// let mut stream = Vec::new();
+/// outbox.write_to(&mut stream)?;
+///
+/// let piece = Deframer::default().next_piece(&mut &stream[..])?.expect("a chunk is there");
+/// assert!(piece.data == b"body" && piece.is_last());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Deframer {
     dialect: Option<Dialect>,

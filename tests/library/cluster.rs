@@ -158,7 +158,9 @@ fn a_replica_that_stored_nothing_or_holds_other_bytes_is_not_counted() {
         1
     );
     small.put(&id("taken"), "theirs", StorageLevel::DISK_ONLY).unwrap();
-    assert_eq!(a.put(&id("taken"), "ours", TWICE).unwrap().copies, 1);
+    for _first_and_repeated in 0..2 {
+        assert_eq!(a.put(&id("taken"), "ours", TWICE).unwrap().copies, 1);
+    }
 }
 
 #[test]
@@ -267,23 +269,58 @@ fn a_callback_may_wait_for_the_master_in_turn() {
 
 #[test]
 fn a_replica_that_is_on_its_way_does_not_bring_a_removed_block_back() {
-    let (cluster, mut slow) = (Cluster::new(), Mock::new());
+    let (cluster, mut slow, outsider) = (Cluster::new(), Mock::new(), node(|_| {}));
     cluster.0.register(slow.id()).unwrap();
     let a = cluster.node_with(|config| config.heartbeat = PATIENCE);
     let (_put, replica) = (a.put_async(&id("a"), "x", TWICE), slow.receive());
+    let slow_id = slow.id();
+    let report =
+        |status| cluster.0.report(slow_id, &[BlockReport::new(id("a"), status, 1)]).unwrap();
     std::thread::scope(|scope| {
         eventually(|| cluster.copies(&id("a")) == 1);
-        let removal = scope.spawn(|| a.remove(id("a")).unwrap());
-        // The removal is reported only after the replicas have been marked.
+        let held = a.status(&id("a")).unwrap();
+        let removal = scope.spawn(|| outsider.client().remove_everywhere(&*cluster.0, id("a")));
         eventually(|| cluster.copies(&id("a")) == 0);
+        report(held);
         slow.ack(&replica, b"");
-        let withdrawal = slow.receive();
-        assert!(
-            withdrawal.body.ends_with(br#"{"op":"remove","blocks":{"block":"a"}}"#)
-                && !removal.is_finished()
-        );
-        slow.ack(&withdrawal, &blockwire::wire::control::encode(&1));
+
+        let mut from_outsider = slow.for_another_caller();
+        let request = from_outsider.receive();
+        assert!(request.body.ends_with(br#"{"op":"remove","blocks":{"block":"a"}}"#));
+        report(Default::default());
+        from_outsider.ack(&request, &blockwire::wire::control::encode(&1));
+        assert_eq!(removal.join().unwrap().unwrap(), 2);
     });
+}
+
+#[test]
+fn neither_a_failed_put_nor_a_local_removal_takes_a_peers_own_copy() {
+    let cluster = Cluster::new();
+    let [b] = cluster.nodes();
+    let a = cluster.node_with(|config| {
+        config.store.memory = Some(1 << 20);
+        config.store.disk_quota = Some(3 << 20);
+    });
+    let (small, large) = (noise(0, 2 * MIB), noise(1, 4 * MIB));
+    b.put(&id("small"), small.clone(), StorageLevel::DISK_ONLY).unwrap();
+    b.put(&id("large"), large.clone(), StorageLevel::DISK_ONLY).unwrap();
+
+    a.put(&id("large"), large.clone(), StorageLevel::MEMORY_ONLY_SER_2).unwrap_err();
+    a.put(&id("large"), large, TWICE).unwrap_err();
+    let _put = a.put_async(&id("small"), small, TWICE);
+    // A removal waits for the replicas that are on their way.
+    assert_eq!([a.remove_local(id("large")), a.remove_local(id("small"))], [0, 1]);
+    assert!(b.contains(&id("small")) && b.contains(&id("large")));
+}
+
+#[test]
+fn a_put_that_memory_refuses_leaves_no_replica_in_the_way_of_its_retry() {
+    let cluster = Cluster::new();
+    let [b] = cluster.nodes();
+    let a = cluster.node_with(|config| config.store.memory = Some(1 << 20));
+    a.put(&id("a"), noise(0, 2 * MIB), StorageLevel::MEMORY_ONLY_SER_2).unwrap_err();
+    assert_eq!(a.put(&id("a"), noise(0, 2 * MIB), StorageLevel::DISK_ONLY_2).unwrap().copies, 2);
+    assert_eq!(b.status(&id("a")).unwrap().disk, Some(2 << 20));
 }
 
 #[test]

@@ -399,3 +399,16 @@ fn reading_bytes_as_a_value_does_not_change_the_bytes() {
     assert_eq!(manager.get_value::<Trimmed>(&id("a")).unwrap().unwrap().0, "a");
     assert_eq!(manager.get(&id("a")).unwrap().unwrap(), " a ");
 }
+
+#[test]
+fn putting_the_same_bytes_with_disk_saves_a_memory_only_block_from_eviction() {
+    let (manager, _root) = store(MIB, |_| {});
+    let bytes = noise(0, 400 * KIB);
+    for name in ["same", "other"] {
+        manager.put(&id(name), bytes.clone(), StorageLevel::MEMORY_ONLY_SER).unwrap();
+    }
+    manager.put(&id("same"), bytes.clone(), StorageLevel::DISK_ONLY).unwrap();
+    manager.put(&id("other"), "other bytes", StorageLevel::DISK_ONLY).unwrap();
+    manager.put(&id("large"), noise(1, 900 * KIB), StorageLevel::MEMORY_ONLY_SER).unwrap();
+    assert!(manager.get(&id("same")).unwrap() == Some(bytes) && !manager.contains(&id("other")));
+}

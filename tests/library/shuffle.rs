@@ -2,10 +2,12 @@
 
 use std::fs;
 
-use blockwire::{BlockId, BlockSelector, Bytes, StoreError};
+use blockwire::wire::{BUSY, Envelope, Record, encode_records};
+use blockwire::{BlockId, BlockSelector, Bytes, StorageLevel, StoreError};
 
-use crate::nodes::{MIB, store};
-use crate::support::{files_under, noise};
+use crate::nodes::{MIB, node, store};
+use crate::support::mock::Mock;
+use crate::support::{eventually, files_under, id, noise};
 
 #[test]
 fn only_committed_bytes_are_visible_and_the_latest_commit_wins() {
@@ -78,4 +80,24 @@ fn a_task_that_aborts_after_its_shuffle_was_removed_leaves_no_file() {
     manager.remove(BlockSelector::Shuffle(0)).unwrap();
     straggler.abort();
     assert_eq!(files_under(root.path()).len(), 0);
+}
+
+#[test]
+fn a_block_that_is_committed_again_while_it_is_served_is_not_called_missing() {
+    let (server, mut reducer) = (node(|_| {}), Mock::new());
+    let commit = |bytes: &[u8]| {
+        let mut writer = server.shuffle_writer(0, 0, 1);
+        writer.write(0, bytes).unwrap();
+        writer.commit().unwrap();
+    };
+    commit(b"first run");
+    // The reply stalls in this block, before the shuffle file is opened.
+    server.put(&id("large"), noise(0, 60 * MIB), StorageLevel::DISK_ONLY).unwrap();
+    let gets = [id("large"), BlockId::shuffle(0, 0, 0)].map(Record::get);
+    reducer.send(server.id(), Envelope::request(2), &encode_records(&gets));
+    eventually(|| server.stats().hits == 2);
+    commit(b"second run");
+
+    let ack = reducer.receive();
+    assert!(ack.header.envelope.error && ack.body.starts_with(BUSY.as_bytes()));
 }

@@ -34,6 +34,11 @@ impl Mock {
         Self { listener, dialect: Dialect::V1_1, claims, inbound: None, outbound: None, last_id: 1 }
     }
 
+    /// A mock at the same address, with connections of its own.
+    pub fn for_another_caller(&self) -> Self {
+        Self::on(self.listener.try_clone().unwrap())
+    }
+
     pub fn id(&self) -> ConnectionManagerId {
         self.listener.local_addr().unwrap().into()
     }

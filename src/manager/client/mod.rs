@@ -23,6 +23,9 @@ use crate::block::{BlockId, BlockSelector, StorageLevel};
 use crate::master::BlockManagerMaster;
 use crate::net::{Body, ConnectionManagerId, MessageSender, Promise, Resolver};
 
+/// Enough for a replica, and a repair from that replica. Puts that keep coming cannot prolong it.
+const REMOVAL_ROUNDS: usize = 3;
+
 /// Puts blocks to other nodes and gets them back. The nodes may be blockwire or Spark.
 ///
 /// A refused or lost connection is retried twice, and a busy node for half a minute.
@@ -217,13 +220,23 @@ impl BlockClient {
         blocks: impl Into<BlockSelector>,
     ) -> Result<usize, Error> {
         let blocks = blocks.into();
-        let removals: Vec<_> = master
-            .holders(&blocks)?
-            .into_iter()
-            .map(|peer| self.remove_async(peer, blocks.clone()))
-            .collect();
-        let counts: Vec<_> = removals.into_iter().map(Promise::wait).collect();
-        counts.into_iter().try_fold(0, |sum: usize, count| Ok(sum.saturating_add(count?)))
+        let (mut total, mut failures) = (0_usize, Vec::new());
+        // A node answers once its replicas have landed, and the next round finds those.
+        for _ in 0..REMOVAL_ROUNDS {
+            let mut holders = master.holders(&blocks)?;
+            holders.retain(|holder| failures.iter().all(|(failed, _)| failed != holder));
+            if holders.is_empty() {
+                break;
+            }
+            let remove = |peer| (peer, self.remove_async(peer, blocks.clone()));
+            for (peer, removal) in holders.into_iter().map(remove).collect::<Vec<_>>() {
+                match removal.wait() {
+                    Ok(count) => total = total.saturating_add(count),
+                    Err(cause) => failures.push((peer, cause)),
+                }
+            }
+        }
+        failures.pop().map_or(Ok(total), |(_, cause)| Err(cause))
     }
 
     /// The counters of `peer`.

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use log::debug;
 
 use super::Cluster;
+use super::replication::{Elsewhere, Source};
 use crate::block::BlockId;
 use crate::manager::Error;
 use crate::manager::node::Origin;
-use crate::net::{Body, ConnectionManagerId, Promise};
+use crate::net::{Body, Promise};
 use crate::store::{Found, Observer, Prior};
 
 /// Repair shares the network and the peers' memory with the engine's own work.
@@ -24,7 +25,7 @@ impl Cluster {
         prior: Prior,
     ) -> Promise<u8, Error> {
         if prior == Prior::Absent {
-            return self.replicate_stored(id, Vec::new());
+            return self.replicate_stored(id, Elsewhere::default());
         }
         self.store.raise_replication(id, replication);
         self.reporter.changed(id);
@@ -32,11 +33,14 @@ impl Cluster {
         let (resolver, promise) = self.promise();
         let cluster = Arc::clone(self);
         self.locate(vec![id.clone()]).then(move |holders| {
+            let elsewhere = Elsewhere {
+                namesakes: holders.unwrap_or_default().concat(),
+                ..Elsewhere::default()
+            };
             // A value is encoded first, which is no work for the thread that settled this.
-            let holders = holders.unwrap_or_default().concat();
             let sender = cluster.client.sender().clone();
             sender.run_on_worker(move || {
-                cluster.replicate_stored(&id, holders).then(|copies| resolver.settle(copies));
+                cluster.replicate_stored(&id, elsewhere).then(|copies| resolver.settle(copies));
             });
         });
         promise
@@ -51,7 +55,8 @@ impl Cluster {
                 Err(cause) => return debug!("cannot repair: {cause}"),
             };
             for (id, holders) in batch.iter().zip(holders) {
-                running.push_back(self.replicate_stored(id, holders));
+                let elsewhere = Elsewhere { holders, ..Elsewhere::default() };
+                running.push_back(self.replicate_stored(id, elsewhere));
                 if running.len() > REPAIRS_AT_ONCE {
                     running.pop_front().map(Promise::wait);
                 }
@@ -62,22 +67,28 @@ impl Cluster {
     fn replicate_stored(
         self: &Arc<Self>,
         id: &BlockId,
-        holders: Vec<ConnectionManagerId>,
+        elsewhere: Elsewhere,
     ) -> Promise<u8, Error> {
+        let others = (elsewhere.holders.len() + elsewhere.namesakes.len()) as u8;
         let (Some((level, _)), Ok(Some(found))) = (self.store.describe(id), self.store.peek(id))
         else {
-            return Promise::settled(Ok(holders.len() as u8));
+            return Promise::settled(Ok(others));
         };
-        match found {
-            Found::File(reader) => self.replicate(id, level, holders, Origin::Peer, move || {
-                Body::from_reader(reader.reopened(), reader.len())
-            }),
+        let data: Source = match found {
+            Found::File(reader) => {
+                Box::new(move || Body::from_reader(reader.reopened(), reader.len()))
+            }
             Found::Memory(content) => match content.into_bytes(id) {
-                Ok(bytes) => {
-                    self.replicate(id, level, holders, Origin::Peer, move || bytes.clone().into())
-                }
-                Err(cause) => Promise::settled(Err(cause.into())),
+                Ok(bytes) => Box::new(move || bytes.clone().into()),
+                Err(cause) => return Promise::settled(Err(cause.into())),
             },
+        };
+        let (replication, copies) = self.prepare_replication(id, level, elsewhere, data);
+        // A removal since the block was read has not waited for this.
+        if self.store.describe(id).is_none() {
+            return Promise::settled(Ok(others));
         }
+        replication.start(Origin::Peer);
+        copies
     }
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-
 use log::warn;
 use parking_lot::Mutex;
 
@@ -12,14 +11,26 @@ use super::Cluster;
 use crate::block::{BlockId, BlockSelector, StorageLevel};
 use crate::manager::node::Origin;
 use crate::manager::{BlockClient, Error, PutReceipt};
-use crate::net::{Body, ConnectionManagerId, Promise, Resolver};
+use crate::net::{Body, ConnectionManagerId, NetError, Promise, Resolver};
+
+/// Gives the block's bytes afresh for each peer.
+pub(super) type Source = Box<dyn Fn() -> Body + Send + Sync>;
+
+/// What is known of a block's other copies.
+#[derive(Default)]
+pub(super) struct Elsewhere {
+    /// The nodes that count as having it.
+    pub holders: Vec<ConnectionManagerId>,
+    /// Nodes that hold a block of its name. They are sent it first, and count if the bytes agree.
+    pub namesakes: Vec<ConnectionManagerId>,
+}
 
 /// One block on its way to its replicas.
 pub(super) struct Replication {
     cluster: Arc<Cluster>,
     id: BlockId,
     level: StorageLevel,
-    data: Box<dyn Fn() -> Body + Send + Sync>,
+    data: Source,
     began: Instant,
     /// Its place among the cluster's replications.
     slot: usize,
@@ -34,10 +45,9 @@ struct Progress {
     outstanding: usize,
     has_refreshed: bool,
     resolver: Option<Resolver<u8, Error>>,
-    /// The peers that have taken a copy from it.
-    copied_to: Vec<ConnectionManagerId>,
-    /// Not empty once the block has been removed here. Dropping them tells the removal that it is done.
-    withdrawals: Vec<Arc<Resolver<(), Error>>>,
+    namesakes: Vec<ConnectionManagerId>,
+    /// Not empty once the block has been removed here. Dropping them lets those removals end.
+    removals: Vec<Arc<Resolver<(), Error>>>,
 }
 
 impl Cluster {
@@ -49,17 +59,24 @@ impl Cluster {
         level: StorageLevel,
         origin: Origin,
     ) -> Promise<u8, Error> {
-        self.replicate(id, level, Vec::new(), origin, move || bytes.clone().into())
+        let (replication, promise) = self.prepare_replication(
+            id,
+            level,
+            Elsewhere::default(),
+            Box::new(move || bytes.clone().into()),
+        );
+        replication.start(origin);
+        promise
     }
 
-    pub(super) fn replicate(
+    /// From here on, a removal of the block waits for the replication.
+    pub(super) fn prepare_replication(
         self: &Arc<Self>,
         id: &BlockId,
         level: StorageLevel,
-        mut holders: Vec<ConnectionManagerId>,
-        origin: Origin,
-        data: impl Fn() -> Body + Send + Sync + 'static,
-    ) -> Promise<u8, Error> {
+        Elsewhere { mut holders, namesakes }: Elsewhere,
+        data: Source,
+    ) -> (Arc<Replication>, Promise<u8, Error>) {
         let (resolver, promise) = self.promise();
         holders.push(self.id());
         let progress = Progress {
@@ -68,27 +85,24 @@ impl Cluster {
             outstanding: 0,
             has_refreshed: false,
             resolver: Some(resolver),
-            copied_to: Vec::new(),
-            withdrawals: Vec::new(),
+            namesakes,
+            removals: Vec::new(),
         };
         let cluster = Arc::clone(self);
         let id = id.clone();
-        let data = Box::new(data);
+
         let began = Instant::now();
         let mut replications = self.replications.lock();
         let slot = replications.vacant_key();
         let progress = Mutex::new(progress);
         let replication = Arc::new(Replication { cluster, id, level, data, began, slot, progress });
         replications.insert(Arc::downgrade(&replication));
-        drop(replications);
-        replication.advance(origin);
-        self.refresh_peers_if_old(began);
-        promise
+        (replication, promise)
     }
 
-    /// Takes back the replicas of `blocks` that are on their way, or a removed block would reappear.
-    /// The promise ends once they are gone, and its result means nothing.
-    pub fn withdraw_replicas(&self, blocks: &BlockSelector) -> Promise<(), Error> {
+    /// The promise ends once the replicas of `blocks` that are on their way have landed, and its
+    /// result means nothing. They are not taken back, since a peer may have had the block before.
+    pub fn stop_replicating(&self, blocks: &BlockSelector) -> Promise<(), Error> {
         let (resolver, promise) = self.promise();
         let done = Arc::new(resolver);
         let all = self
@@ -98,7 +112,7 @@ impl Cluster {
             .filter_map(|(_, weak)| weak.upgrade())
             .collect::<Vec<_>>();
         for replication in all.iter().filter(|replication| blocks.matches(&replication.id)) {
-            replication.progress.lock().withdrawals.push(Arc::clone(&done));
+            replication.progress.lock().removals.push(Arc::clone(&done));
         }
         promise
     }
@@ -111,6 +125,11 @@ impl Cluster {
 }
 
 impl Replication {
+    pub fn start(self: Arc<Self>, origin: Origin) {
+        Arc::clone(&self).advance(origin);
+        self.cluster.refresh_peers_if_old(self.began);
+    }
+
     /// Sends to as many peers as copies are lacking, or ends if nothing more can be done.
     fn advance(self: Arc<Self>, origin: Origin) {
         let mut progress = self.progress.lock();
@@ -119,12 +138,14 @@ impl Replication {
         // Two silent peers in a row use the time up, so the put is answered before its sender gives up.
         let has_time = progress.failed.is_empty()
             || self.began.elapsed() < self.cluster.replication_timeout.saturating_mul(3) / 2;
-        let may_go_on = has_time && progress.withdrawals.is_empty();
+        let may_go_on = has_time && progress.removals.is_empty();
         let mut targets = Vec::new();
         while may_go_on
             && lacks_copies(&progress)
-            && let Some(peer) =
-                self.cluster.peers.lock().choose(&progress.holders, &progress.failed)
+            && let Some(peer) = progress
+                .namesakes
+                .pop()
+                .or_else(|| self.cluster.peers.lock().choose(&progress.holders, &progress.failed))
         {
             progress.holders.push(peer);
             targets.push(peer);
@@ -133,11 +154,7 @@ impl Replication {
             && lacks_copies(&progress)
             && !std::mem::replace(&mut progress.has_refreshed, true);
         progress.outstanding += targets.len() + usize::from(must_refresh);
-        let copies = if progress.withdrawals.is_empty() {
-            progress.holders.len().min(u8::MAX.into()) as u8
-        } else {
-            1
-        };
+        let copies = progress.holders.len().min(u8::MAX.into()) as u8;
         let is_over = progress.outstanding == 0;
         let finished = progress.resolver.take_if(|_| is_over);
         drop(progress);
@@ -176,6 +193,8 @@ impl Replication {
                 false
             }
             Ok(_) => true,
+            // Our own file is gone, which is no fault of the peer's.
+            Err(Error::Net(NetError::Body(_))) => false,
             Err(cause) => {
                 if self.cluster.peers.lock().distrust(peer) {
                     warn!("cannot replicate block {}: {cause}", self.id);
@@ -185,9 +204,7 @@ impl Replication {
         };
         let mut progress = self.progress.lock();
         progress.outstanding -= 1;
-        if is_copy {
-            progress.copied_to.push(peer);
-        } else {
+        if !is_copy {
             progress.holders.retain(|&holder| holder != peer);
             progress.failed.push(peer);
         }
@@ -199,13 +216,5 @@ impl Replication {
 impl Drop for Replication {
     fn drop(&mut self) {
         self.cluster.replications.lock().remove(self.slot);
-        let Progress { copied_to, withdrawals, .. } = self.progress.get_mut();
-        for &peer in copied_to.iter().filter(|_| !withdrawals.is_empty()) {
-            let waiting = withdrawals.clone();
-            self.cluster
-                .replica_client(Origin::Peer)
-                .remove_async(peer, &self.id)
-                .then(|_| drop(waiting));
-        }
     }
 }

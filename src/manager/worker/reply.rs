@@ -13,7 +13,7 @@ use crate::buffer::BufferPool;
 use crate::manager::protocol::record_body;
 use crate::net::{Body, Limits, NetError, Refusal};
 use crate::store::{BlockReader, BlockStore, Content, Found, StoreError};
-use crate::wire::{Absence, Dialect, RecordHead, RecordKind};
+use crate::wire::{Absence, BUSY, Dialect, RecordHead, RecordKind};
 
 /// A client asks again for the blocks that an error does not name.
 const LONGEST_ERROR: usize = 256 << 10;
@@ -144,6 +144,9 @@ struct LossAsAbsence(BlockReader);
 impl Read for LossAsAbsence {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read_into(buffer).map_err(|error| match error {
+            StoreError::Lost { id, .. } if self.0.was_replaced() => {
+                io::Error::other(format!("{BUSY}block {id} was replaced while it was being read"))
+            }
             StoreError::Lost { id, cause } => {
                 let cause = (!self.0.is_gone()).then(|| cause.to_string());
                 io::Error::other(

@@ -1,5 +1,7 @@
 //! The tokens of a login, and the digests in them.
 
+use std::fmt;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use md5::{Digest, Md5};
 use subtle::ConstantTimeEq;
@@ -82,6 +84,12 @@ pub fn verify(secret: &Secret, nonce: &str, response: &[u8]) -> Result<Vec<u8>, 
 
 /// What only a server with the same secret can say.
 pub struct ExpectedProof(String);
+
+impl fmt::Debug for ExpectedProof {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("ExpectedProof(..)")
+    }
+}
 
 impl ExpectedProof {
     /// Checks the server's last token.
