@@ -233,7 +233,7 @@ impl Outbox {
         }
     }
 
-    /// One round: the login, a write's worth of short messages, and a chunk or two of long ones.
+    /// One round: the login, a write's worth of short messages, and two chunks' worth of the others.
     fn stage(&mut self) {
         while let Some(mut message) = self.handshakes.pop_front() {
             self.stage_chunk(message.size, &mut message);
@@ -246,15 +246,17 @@ impl Outbox {
         {
             self.stage_chunk(message.size, &mut message);
         }
-        self.stage_long_chunk();
-        if self.staging.len() < 2 * CHUNK_SIZE {
-            self.stage_long_chunk();
+        let enough = self.staging.len() + 2 * CHUNK_SIZE;
+        while let Some(position) = self.open.iter().position(|m| m.ready_len > 0) {
+            self.stage_turn_of(position);
+            if self.staging.len() >= enough || self.staging.is_full() {
+                break;
+            }
         }
     }
 
-    fn stage_long_chunk(&mut self) {
-        let position = self.open.iter().position(|m| m.ready_len > 0);
-        let Some(mut message) = position.and_then(|at| self.open.remove(at)) else { return };
+    fn stage_turn_of(&mut self, position: usize) {
+        let Some(mut message) = self.open.remove(position) else { return };
         self.stage_chunk(message.next_chunk_size(), &mut message);
         if !message.envelope.is_ack() {
             self.advanced.push(message.envelope.id);

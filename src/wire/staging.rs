@@ -33,7 +33,7 @@ impl Staging {
         self.len
     }
 
-    /// Whether another short message would no longer make the write cheaper. What is copied counts
+    /// Whether another message would no longer make the write cheaper. What is copied counts
     /// for more, since its buffer stays with the connection.
     pub fn is_full(&self) -> bool {
         self.len >= 1 << 20 || self.copied.len() >= 256 << 10 || self.segments.len() >= MAX_SLICES
