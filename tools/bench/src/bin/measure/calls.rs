@@ -153,17 +153,22 @@ pub fn busy_and_idle() -> Result<()> {
 fn polling(busy_threads: usize) -> Result<()> {
     let mut config = NetConfig::default();
     config.spin = Duration::ZERO;
-    let polling = Rig::new(&[])?;
-    let sleeping = Rig::with(&["--spin", "0s"], config)?;
-    [&polling, &sleeping].iter().try_for_each(|rig| rig.load(BLOCKS, KIB, MEMORY))?;
-    // On busy cores, a run depends much on where the scheduler happens to put its threads.
-    let rounds = if busy_threads == 0 { 3 } else { 15 };
+    let sleeping = || Rig::with(&["--spin", "0s"], config.clone());
+    // On busy cores, the scheduler's placement changes a run severalfold. The second rig that
+    // does not poll shows how much of a difference is chance.
+    let rigs = [Rig::new(&[])?, sleeping()?, sleeping()?];
+    rigs.iter().try_for_each(|rig| rig.load(BLOCKS, KIB, MEMORY))?;
+    let rounds = if busy_threads == 0 { 3 } else { 30 };
     let compare = |depth| {
-        let rate = |rig: &Rig| rig.get_rate(BLOCKS, KIB, depth);
-        let [on, off] = medians_of_rounds(rounds, [&|| rate(&polling), &|| rate(&sleeping)])?;
+        let mut means = [0.0; 3];
+        for _ in 0..rounds {
+            for (mean, rig) in means.iter_mut().zip(&rigs) {
+                *mean += rig.get_rate(BLOCKS, KIB, depth)? / f64::from(rounds);
+            }
+        }
+        let [on, off, control] = means;
         println!(
-            "get 1 KiB, depth {depth}, {busy_threads} busy threads: {on:.0}/s polling, {off:.0}/s not ({:.2}×)",
-            on / off
+            "get 1 KiB, depth {depth}, {busy_threads} busy threads: {on:.0}/s polling, {off:.0}/s and {control:.0}/s not"
         );
         Ok(())
     };

@@ -126,14 +126,7 @@ pub fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
 
 /// The medians of three alternating runs of each.
 pub fn side_by_side<const N: usize>(runs: [&dyn Fn() -> Result<f64>; N]) -> Result<[f64; N]> {
-    medians_of_rounds(3, runs)
-}
-
-pub fn medians_of_rounds<const N: usize>(
-    rounds: usize,
-    runs: [&dyn Fn() -> Result<f64>; N],
-) -> Result<[f64; N]> {
-    let figures = (0..rounds).flat_map(|_| runs).map(|run| run()).collect::<Result<Vec<_>>>()?;
+    let figures = (0..3).flat_map(|_| runs).map(|run| run()).collect::<Result<Vec<_>>>()?;
     Ok(std::array::from_fn(|which| {
         blockwire_bench::median(figures.iter().copied().skip(which).step_by(N))
     }))
