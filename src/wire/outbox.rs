@@ -13,7 +13,7 @@ use super::{ChunkHeader, Dialect, Envelope, MAX_MESSAGE_SIZE};
 /// The buffers of one body. Most bodies are a record's head and its data.
 pub(crate) type Parts = SmallVec<[Bytes; 2]>;
 
-/// A small message waits for at most two such chunks of large ones.
+/// A small message waits for two or three such chunks of large ones.
 const CHUNK_SIZE: usize = 256 << 10;
 /// A streamed body is asked for more when it has less than this at hand.
 const LOW_WATER: usize = 512 << 10;

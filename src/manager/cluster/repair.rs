@@ -69,7 +69,7 @@ impl Cluster {
         id: &BlockId,
         elsewhere: Elsewhere,
     ) -> Promise<u8, Error> {
-        let others = (elsewhere.holders.len() + elsewhere.namesakes.len()) as u8;
+        let others = elsewhere.holders.len() as u8;
         let (Some((level, _)), Ok(Some(found))) = (self.store.describe(id), self.store.peek(id))
         else {
             return Promise::settled(Ok(others));

@@ -90,7 +90,6 @@ impl Cluster {
         };
         let cluster = Arc::clone(self);
         let id = id.clone();
-
         let began = Instant::now();
         let mut replications = self.replications.lock();
         let slot = replications.vacant_key();
