@@ -4,8 +4,8 @@ use std::io::Read;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::Path;
 use std::process::Command;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use blockwire_bench::process::{Process, blockwire, built};
@@ -14,9 +14,10 @@ use crate::Workload;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Contender {
+    /// Tokio tasks await the promises, as engines do
     Blockwire,
-    /// A thread waits for the promises, where the others send from their callbacks or tasks
-    BlockwireWaiting,
+    /// Each request is sent from the callback of the last, on the event loop
+    BlockwireCallbacks,
     Netty,
     Grpc,
     Redis,
@@ -37,7 +38,7 @@ impl Contender {
     pub fn name(self) -> &'static str {
         [
             "blockwire",
-            "blockwire, waiting",
+            "blockwire, callbacks",
             "Netty",
             "gRPC",
             "Redis",
@@ -48,7 +49,7 @@ impl Contender {
     }
 
     fn is_ours(self) -> bool {
-        matches!(self, Self::Blockwire | Self::BlockwireWaiting)
+        matches!(self, Self::Blockwire | Self::BlockwireCallbacks)
     }
 
     pub fn can_run(self, workload: &Workload) -> bool {
@@ -99,18 +100,20 @@ impl Contender {
             Self::Redis | Self::Memcached => self.start_key_value_server(scratch.path())?,
             _ => Process::listening(&mut peer("server"))?,
         };
-        let mut client = if self.is_ours() {
-            blockwire_client(workload, &numbers, address)?
-        } else {
-            peer("client")
+        let mut client = match self {
+            Self::Blockwire => {
+                let mut command = program(if workload.is_mixed() { "mixed" } else { "tasks" });
+                command.arg("client").args(&numbers);
+                command
+            }
+            Self::BlockwireCallbacks => bench_command(&numbers, address),
+            _ => peer("client"),
         };
-        client.args((self == Self::BlockwireWaiting).then_some("--wait"));
         let client = Process::spawn(client.env("PORT", address.port().to_string()))?;
         watch(&server, client, seconds)
     }
 
     fn peer_command(self) -> Command {
-        let program = |name| Command::new(built().join("release").join(name));
         let mut command = match self {
             Self::Netty => java(),
             Self::Grpc => program("grpc"),
@@ -144,6 +147,10 @@ impl Contender {
     }
 }
 
+fn program(name: &str) -> Command {
+    Command::new(built().join("release").join(name))
+}
+
 /// The peers reuse freed memory, on huge pages. blockwire runs on the system allocator.
 fn with_tuned_allocator(mut command: Command) -> Command {
     command
@@ -175,17 +182,8 @@ fn java() -> Command {
     java
 }
 
-fn blockwire_client(
-    workload: &Workload,
-    [op, size, depth, seconds]: &[String; 4],
-    node: SocketAddr,
-) -> Result<Command> {
-    if workload.is_mixed() {
-        let mut command = Command::new(env::current_exe()?.with_file_name("mixed"));
-        command.args(["client", op, size, depth, seconds]);
-        return Ok(command);
-    }
-    Ok(blockwire(&[
+fn bench_command([op, size, depth, seconds]: &[String; 4], node: SocketAddr) -> Command {
+    blockwire(&[
         "bench",
         "--json",
         "--node",
@@ -198,7 +196,7 @@ fn blockwire_client(
         depth,
         "--seconds",
         seconds,
-    ]))
+    ])
 }
 
 /// Waits for the client. CPU time is taken from inside the measured time, which ends with the client.

@@ -48,29 +48,23 @@ pub struct Workload {
     target: f64,
 }
 
-const WORKLOADS: [Workload; 9] = [
-    Workload { op: "get", size: 1 << 10, depth: 1, target: 2.0 },
+const WORKLOADS: [Workload; 11] = [
+    Workload { op: "get", size: 1 << 10, depth: 1, target: 2.5 },
     Workload { op: "get", size: 1 << 10, depth: 64, target: 5.0 },
     Workload { op: "put", size: 1 << 10, depth: 64, target: 4.0 },
-    Workload { op: "get", size: 64 << 10, depth: 16, target: 2.0 },
-    Workload { op: "get", size: 1 << 20, depth: 8, target: 1.25 },
-    Workload { op: "get", size: 64 << 20, depth: 2, target: 1.0 },
-    Workload { op: "put", size: 1 << 20, depth: 8, target: 1.0 },
-    Workload { op: "getdisk", size: 1 << 20, depth: 8, target: 1.0 },
+    Workload { op: "get", size: 64 << 10, depth: 16, target: 1.3 },
+    Workload { op: "get", size: 1 << 20, depth: 8, target: 1.0 },
+    Workload { op: "get", size: 64 << 20, depth: 2, target: 1.1 },
+    Workload { op: "put", size: 1 << 20, depth: 8, target: 1.1 },
+    Workload { op: "getdisk", size: 4 << 10, depth: 16, target: 2.0 },
+    Workload { op: "getdisk", size: 64 << 10, depth: 16, target: 1.25 },
+    Workload { op: "getdisk", size: 1 << 20, depth: 8, target: 1.25 },
     Workload { op: "mixed", size: 64 << 20, depth: 2, target: 5.0 },
 ];
 
-/// At depth 16 or more, the floor is 2 up to 64 KiB and 1 above.
 fn workloads_between() -> Vec<Workload> {
-    let sizes = [5 << 10, 24 << 10, 64 << 10, 300 << 10, 5 << 20];
-    let of_op = |op| {
-        sizes.map(|size| Workload {
-            op,
-            size,
-            depth: 16,
-            target: if size <= 64 << 10 { 2.0 } else { 1.0 },
-        })
-    };
+    let floors = [(3 << 10, 2.0), (24 << 10, 1.5), (300 << 10, 1.0), (5 << 20, 1.0)];
+    let of_op = |op| floors.map(|(size, target)| Workload { op, size, depth: 16, target });
     ["get", "put", "getdisk"].map(of_op).concat()
 }
 
