@@ -130,6 +130,11 @@ impl Deframer {
         self.torn_header.clear();
     }
 
+    pub(super) fn is_unfinished(&self, id: i32) -> bool {
+        self.current_chunk().is_some_and(|(current, _)| current == id)
+            || self.between_chunks.contains_key(&id)
+    }
+
     fn advance(&mut self, mut message: Unfinished, left: usize, count: usize) {
         message.received += count;
         self.current = (count < left).then_some((message, left - count));

@@ -1,10 +1,8 @@
 //! Putting messages together from their chunks.
 
-use std::collections::BTreeMap;
-
 use bytes::Bytes;
 
-use super::{ChunkHeader, Deframer, FrameError};
+use super::{ChunkHeader, FrameError, Piece, Reassembler};
 
 /// A whole message.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,10 +16,7 @@ pub struct Message {
 /// Turns one connection's byte stream into messages, however it is split and interleaved.
 /// Memory grows with the bytes received, never with the sizes that headers claim.
 #[derive(Debug, Default)]
-pub struct Inbox {
-    deframer: Deframer,
-    bodies: BTreeMap<i32, Vec<u8>>,
-}
+pub struct Inbox(Reassembler<Vec<u8>>);
 
 impl Inbox {
     /// An inbox at the start of a stream in either dialect.
@@ -31,26 +26,22 @@ impl Inbox {
 
     /// Whether the stream could end here without cutting a message short.
     pub fn is_idle(&self) -> bool {
-        self.deframer.is_idle()
+        self.0.is_idle()
     }
 
     /// Consumes `input` up to the end of the next message. `None` means that `input` is used up.
     pub fn receive(&mut self, input: &mut &[u8]) -> Result<Option<Message>, FrameError> {
-        while let Some(piece) = self.deframer.next_piece(input)? {
-            let envelope = piece.header.envelope;
-            let mut body = self.bodies.remove(&envelope.id).unwrap_or_default();
-            body.extend_from_slice(piece.data);
-            if !piece.is_last() {
-                self.bodies.insert(envelope.id, body);
-                continue;
+        while let Some(message) = self.0.receive(input, append)? {
+            if message.is_some() {
+                return Ok(message);
             }
-            if envelope.error
-                && let Some(abandoned) = self.deframer.abandon_replaced_by(envelope)
-            {
-                self.bodies.remove(&abandoned);
-            }
-            return Ok(Some(Message { header: piece.header, body: body.into() }));
         }
         Ok(None)
     }
+}
+
+fn append(piece: Piece<'_>, body: &mut Option<Vec<u8>>) -> Option<Message> {
+    body.get_or_insert_default().extend_from_slice(piece.data);
+    let whole = body.take_if(|_| piece.is_last())?;
+    Some(Message { header: piece.header, body: whole.into() })
 }

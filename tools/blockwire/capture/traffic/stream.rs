@@ -1,10 +1,9 @@
 //! Turning one direction's bytes and gaps into the messages that are whole.
 
-use std::collections::BTreeMap;
 use std::mem;
 use std::net::SocketAddr;
 
-use blockwire::wire::{ChunkHeader, Deframer, FrameError, Piece};
+use blockwire::wire::{ChunkHeader, FrameError, Reassembler};
 
 use super::hunt::{Hunt, Identity};
 use super::loss::Loss;
@@ -28,12 +27,11 @@ pub struct Stream {
     /// Known only from a header that no loss came before.
     identity: Option<Identity>,
     /// It outlives a gap: a message with no chunk in the gap still adds up, and the others never do.
-    deframer: Deframer,
+    unfinished: Reassembler<Box<Unfinished>>,
     /// Present while the place of the next header is unknown.
     hunt: Option<Hunt>,
     /// When the header that is being read began.
     header_time: Option<Nanos>,
-    unfinished: BTreeMap<i32, Box<Unfinished>>,
     loss: Loss,
 }
 
@@ -59,10 +57,9 @@ impl Stream {
             to,
             verdict: Verdict::Unknown,
             identity: None,
-            deframer: Deframer::new(MAX_UNFINISHED),
+            unfinished: Reassembler::new(MAX_UNFINISHED),
             hunt: joined_late.then(|| Hunt::new(None)),
             header_time: None,
-            unfinished: BTreeMap::new(),
             loss,
         }
     }
@@ -102,7 +99,7 @@ impl Stream {
     pub fn finish(mut self, harvest: &mut Harvest) {
         self.decide(harvest);
         self.loss.ends_mid_message = self.hunt.is_none()
-            && (self.deframer.current_chunk().is_some() || self.header_time.is_some());
+            && (self.unfinished.current_chunk().is_some() || self.header_time.is_some());
         self.end_hunt();
         self.give_up_unfinished();
         if self.verdict == Verdict::Ours {
@@ -133,63 +130,46 @@ impl Stream {
     ) -> Result<(), FrameError> {
         while !data.is_empty() {
             let started = *self.header_time.get_or_insert(time);
-            if let Some(piece) = self.deframer.next_piece(data)? {
-                self.header_time = None;
-                self.take(piece, started, time, harvest);
+            let taken = self.unfinished.receive(data, |piece, message| {
+                if piece.offset == 0 {
+                    let reader = BodyReader::new(piece.header.envelope);
+                    let body = harvest.stash.open(&piece.header, self.to);
+                    *message = Some(Box::new(Unfinished { started, reader, body }));
+                }
+                // A message that a gap has damaged is no longer kept.
+                if let Some(message) = message {
+                    message.feed(piece.data);
+                }
+                (piece.header, message.take_if(|_| piece.is_last()))
+            })?;
+            let Some((header, whole)) = taken else { continue };
+            self.header_time = None;
+            self.verdict = Verdict::Ours;
+            if self.identity.is_none() && self.loss == Loss::default() {
+                self.identity = Some((header.dialect, header.sender));
             }
+            harvest.messages.extend(whole.map(|whole| Message {
+                number: 0,
+                header,
+                source: self.from.ip(),
+                receiver: self.to,
+                started: whole.started.min(time),
+                finished: time,
+                content: whole.reader.finish(),
+                body: whole.body,
+            }));
         }
         Ok(())
-    }
-
-    fn take(&mut self, piece: Piece, started: Nanos, time: Nanos, harvest: &mut Harvest) {
-        let (header, envelope) = (piece.header, piece.header.envelope);
-        self.verdict = Verdict::Ours;
-        if self.identity.is_none() && self.loss == Loss::default() {
-            self.identity = Some((header.dialect, header.sender));
-        }
-        let whole = if piece.offset == 0 {
-            let body = harvest.stash.open(&header, self.to);
-            let mut message = Unfinished { started, reader: BodyReader::new(envelope), body };
-            message.feed(piece.data);
-            if !piece.is_last() {
-                self.unfinished.insert(envelope.id, Box::new(message));
-                return;
-            }
-            message
-        } else {
-            // A message that a gap has damaged is no longer here.
-            let Some(message) = self.unfinished.get_mut(&envelope.id) else { return };
-            message.feed(piece.data);
-            match piece.is_last().then(|| self.unfinished.remove(&envelope.id)).flatten() {
-                Some(message) => *message,
-                None => return,
-            }
-        };
-        if envelope.error
-            && let Some(abandoned) = self.deframer.abandon_replaced_by(envelope)
-        {
-            self.unfinished.remove(&abandoned);
-        }
-        harvest.messages.push(Message {
-            number: 0,
-            header,
-            source: self.from.ip(),
-            receiver: self.to,
-            started: whole.started.min(time),
-            finished: time,
-            content: whole.reader.finish(),
-            body: whole.body,
-        });
     }
 
     fn pass_gap(&mut self, count: u64, harvest: &mut Harvest) {
         self.decide(harvest);
         let mut left_of_chunk = 0;
-        if let Some((id, left)) = self.deframer.current_chunk() {
-            if self.unfinished.remove(&id).is_some() || self.header_time.take().is_some() {
+        if let Some((id, left)) = self.unfinished.current_chunk() {
+            if self.unfinished.remove(id).is_some() || self.header_time.take().is_some() {
                 self.loss.count_incomplete(id);
             }
-            self.deframer.skip(count.try_into().unwrap_or(usize::MAX));
+            self.unfinished.skip(count.try_into().unwrap_or(usize::MAX));
             left_of_chunk = left as u64;
         }
         self.header_time = None;
@@ -208,7 +188,7 @@ impl Stream {
             }
             FrameError::TooManyPartial(_) => self.give_up_unfinished(),
             FrameError::SizeChanged { id, .. } | FrameError::Overrun { id, .. } => {
-                self.unfinished.remove(&id);
+                self.unfinished.remove(id);
                 self.loss.count_incomplete(id);
             }
             _ => {}
@@ -219,7 +199,7 @@ impl Stream {
 
     fn start_hunt(&mut self) {
         self.end_hunt();
-        self.deframer.drop_torn_header();
+        self.unfinished.drop_torn_header();
         self.header_time = None;
         self.hunt = Some(Hunt::new(self.identity));
     }
@@ -230,7 +210,7 @@ impl Stream {
 
     fn resume(&mut self, (dialect, _): Identity, harvest: &mut Harvest) {
         let Some(hunt) = self.end_hunt() else { return };
-        if self.deframer.dialect().is_some_and(|before| before != dialect) {
+        if self.unfinished.dialect().is_some_and(|before| before != dialect) {
             self.give_up_unfinished();
         }
         let mut packets = hunt.packets();
@@ -245,8 +225,7 @@ impl Stream {
     }
 
     fn give_up_unfinished(&mut self) {
-        self.deframer = Deframer::new(MAX_UNFINISHED);
-        for id in mem::take(&mut self.unfinished).into_keys() {
+        for (id, _) in mem::replace(&mut self.unfinished, Reassembler::new(MAX_UNFINISHED)).iter() {
             self.loss.count_incomplete(id);
         }
     }
