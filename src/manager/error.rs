@@ -42,11 +42,19 @@ pub enum Error {
     /// A peer's ack is not a block message.
     #[error("{peer} sent a bad reply: {cause}")]
     #[non_exhaustive]
-    BadReply { peer: ConnectionManagerId, cause: RecordError },
+    BadReply {
+        peer: ConnectionManagerId,
+        #[source]
+        cause: RecordError,
+    },
     /// A peer does not know blockwire's control messages. Spark has none.
     #[error("{peer} does not answer as a blockwire node: {cause}")]
     #[non_exhaustive]
-    NotANode { peer: ConnectionManagerId, cause: ControlError },
+    NotANode {
+        peer: ConnectionManagerId,
+        #[source]
+        cause: ControlError,
+    },
 }
 
 impl Error {
@@ -55,6 +63,7 @@ impl Error {
         match self {
             Self::Net(cause) | Self::Master(MasterError::Net(cause)) => cause.is_retryable(),
             Self::Unreachable { failures, .. } => failures.iter().any(Self::is_retryable),
+            Self::Store(StoreError::Busy { .. }) => true,
             _ => false,
         }
     }

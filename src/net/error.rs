@@ -1,9 +1,9 @@
 //! What can go wrong between nodes.
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{error, fmt, io};
 
 use super::ConnectionManagerId;
 use crate::printable;
@@ -11,16 +11,14 @@ use crate::wire::Dialect;
 use crate::wire::sasl::SaslError;
 
 /// Why a message got no ack, or a node could not start.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum NetError {
     /// The peer could not be dialled, so it has none of the message.
-    #[error("cannot connect to {peer}: {cause}")]
     #[non_exhaustive]
     Connect { peer: ConnectionManagerId, cause: Arc<io::Error> },
     /// A connection with the peer ended before the ack came. The request may have run.
-    #[error("lost the connection to {peer}: {cause}{}", loss_hint(*.dialect, *.dialled_back))]
     #[non_exhaustive]
     ConnectionLost {
         peer: ConnectionManagerId,
@@ -29,54 +27,101 @@ pub enum NetError {
         dialled_back: bool,
     },
     /// No ack came in time. The request may have run, or may yet.
-    #[error("no answer from {peer} within {after:?}{}", if *.dialled_back { "" } else { NEVER_DIALLED_BACK })]
     #[non_exhaustive]
     Timeout { peer: ConnectionManagerId, after: Duration, dialled_back: bool },
     /// The peer answered that the request failed.
-    #[error("{peer} answered with an error: {}", first_line(.text))]
     #[non_exhaustive]
     Remote { peer: ConnectionManagerId, text: String },
     /// The peer had no room for the request, and did not run it.
-    #[error("{peer} is busy: {}", first_line(.text))]
     #[non_exhaustive]
     Busy { peer: ConnectionManagerId, text: String },
     /// The login failed, so the peer has none of the message.
-    #[error("cannot log in to {peer}: {cause}")]
     #[non_exhaustive]
     Login { peer: ConnectionManagerId, cause: LoginFailure },
     /// The message or its ack is over the size limit.
-    #[error("a message of {size} bytes is over the limit of {limit}: split it into smaller ones")]
     #[non_exhaustive]
     TooLarge { size: u64, limit: usize },
     /// The reader behind a streamed [`Body`](super::Body) failed.
-    #[error("cannot read the message to send: {0}")]
     Body(Arc<io::Error>),
     /// The writer that an ack was streamed to failed.
-    #[error("cannot write the answer: {0}")]
     Sink(Arc<io::Error>),
     /// Too many requests are waiting for acks, and this sender does not wait for room.
-    #[error("too many requests are waiting for acks: wait for some of them, then send again")]
     QueueFull,
     /// The connection manager has shut down.
-    #[error("the connection manager has shut down")]
     Shutdown,
     /// Waiting here would stop the loop that settles the promise.
-    #[error("cannot wait for a promise on the event loop's thread: give it a callback instead")]
     WaitOnLoop,
     /// The text names no node.
-    #[error("cannot use \"{}\" as HOST:PORT: {cause}", printable(.text))]
     #[non_exhaustive]
     Address { text: String, cause: Arc<io::Error> },
     /// The listener or its threads could not be set up.
-    #[error("cannot listen on {addr}: {cause}")]
     #[non_exhaustive]
     Listen { addr: SocketAddr, cause: Arc<io::Error> },
     /// The address is beyond loopback, with neither a secret nor the `insecure` setting.
-    #[error(
-        "listening on {addr} would let anyone connect: set a secret, or opt out with `insecure`"
-    )]
     #[non_exhaustive]
     Exposed { addr: SocketAddr },
+}
+
+impl fmt::Display for NetError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Connect { peer, cause } => write!(f, "cannot connect to {peer}: {cause}"),
+            Self::ConnectionLost { peer, cause, dialect, dialled_back } => write!(
+                f,
+                "lost the connection to {peer}: {cause}{}",
+                loss_hint(*dialect, *dialled_back)
+            ),
+            Self::Timeout { peer, after, dialled_back } => write!(
+                f,
+                "no answer from {peer} within {after:?}{}",
+                if *dialled_back { "" } else { NEVER_DIALLED_BACK }
+            ),
+            Self::Remote { peer, text } => {
+                write!(f, "{peer} answered with an error: {}", first_line(text))
+            }
+            Self::Busy { peer, text } => write!(f, "{peer} is busy: {}", first_line(text)),
+            Self::Login { peer, cause } => write!(f, "cannot log in to {peer}: {cause}"),
+            Self::TooLarge { size, limit } => write!(
+                f,
+                "a message of {size} bytes is over the limit of {limit}: split it into smaller ones"
+            ),
+            Self::Body(cause) => write!(f, "cannot read the message to send: {cause}"),
+            Self::Sink(cause) => write!(f, "cannot write the answer: {cause}"),
+            Self::QueueFull => write!(
+                f,
+                "too many requests are waiting for acks: wait for some of them, then send again"
+            ),
+            Self::Shutdown => write!(f, "the connection manager has shut down"),
+            Self::WaitOnLoop => write!(
+                f,
+                "cannot wait for a promise on the event loop's thread: give it a callback instead"
+            ),
+            Self::Address { text, cause } => {
+                write!(f, "cannot use \"{}\" as HOST:PORT: {cause}", printable(text))
+            }
+            Self::Listen { addr, cause } => write!(f, "cannot listen on {addr}: {cause}"),
+            Self::Exposed { addr } => write!(
+                f,
+                "listening on {addr} would let anyone connect: set a secret, or opt out with `insecure`"
+            ),
+        }
+    }
+}
+
+// A derived source would be the `Arc`, which callers could not downcast.
+impl error::Error for NetError {
+    fn source(&self) -> Option<&(dyn error::Error + 'static)> {
+        match self {
+            Self::Connect { cause, .. }
+            | Self::ConnectionLost { cause, .. }
+            | Self::Address { cause, .. }
+            | Self::Listen { cause, .. }
+            | Self::Body(cause)
+            | Self::Sink(cause) => Some(&**cause),
+            Self::Login { cause, .. } => Some(cause),
+            _ => None,
+        }
+    }
 }
 
 /// Why a login did not succeed.
@@ -128,7 +173,7 @@ fn loss_hint(dialect: Dialect, dialled_back: bool) -> &'static str {
 }
 
 /// Spark sends whole stack traces.
-fn first_line(text: &str) -> impl std::fmt::Display {
+fn first_line(text: &str) -> impl fmt::Display {
     printable(
         text.lines()
             .next()

@@ -1,75 +1,131 @@
 //! What can go wrong in a node's own stores.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{error, fmt, io};
 
 use crate::block::BlockId;
 
 /// Why a block could not be stored or read locally. Other blocks are not affected.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum StoreError {
     /// The level allows only memory, and the block is larger than the budget.
-    #[error(
-        "block {id} of {size} bytes, with its bookkeeping, does not fit in {budget} bytes of memory: use a level that allows disk"
-    )]
     #[non_exhaustive]
     TooLarge { id: BlockId, size: u64, budget: u64 },
     /// The level allows only memory, which is taken by the block's own data set.
-    #[error(
-        "block {id} does not fit in memory without evicting blocks of its own RDD: use a level that allows disk"
-    )]
     #[non_exhaustive]
     NoRoom { id: BlockId },
+    /// The level allows only memory, which other puts or peers that are reading hold for now.
+    #[non_exhaustive]
+    Busy { id: BlockId },
+    /// So many blocks are in files that their index takes too much of the memory budget.
+    #[non_exhaustive]
+    IndexFull { budget: u64 },
+    /// The directory is on tmpfs, and its files have taken what memory the budget leaves.
+    #[non_exhaustive]
+    TmpfsFull { path: PathBuf, limit: u64 },
     /// The file system has no space left.
-    #[error("the disk is full: cannot write {path:?}")]
     #[non_exhaustive]
     DiskFull { path: PathBuf },
     /// Writing more would pass [`disk_quota`](super::StoreConfig::disk_quota).
-    #[error("the disk quota of {quota} bytes is used up")]
     #[non_exhaustive]
     QuotaExceeded { quota: u64 },
     /// None of the directories for a tier can be used. This names the last one tried.
-    #[error("cannot keep blocks in {path:?}: {cause}")]
     #[non_exhaustive]
     UnusableRoot { path: PathBuf, cause: Arc<io::Error> },
     /// No budget was set, and the system does not say how much memory it has.
-    #[error("cannot tell how much memory this machine has: set a memory budget")]
     UnknownMemory,
     /// The level is off-heap, and there is no [`off_heap_dir`](super::StoreConfig::off_heap_dir).
-    #[error(
-        "the level OFF_HEAP needs a directory, and this node has none: set off_heap_dir, or --off-heap-dir"
-    )]
     NoOffHeapDir,
     /// The block's file is missing or damaged. The block is forgotten, and can be put again.
-    #[error("block {id} was lost: {cause}")]
     #[non_exhaustive]
     Lost { id: BlockId, cause: Arc<io::Error> },
     /// Any other failure of the file system. No block is forgotten.
-    #[error("cannot use {path:?}: {cause}")]
     #[non_exhaustive]
     Io { path: PathBuf, cause: Arc<io::Error> },
     /// The block was put as a value of another type.
-    #[error("block {id} holds a {held}, not a {wanted}")]
     #[non_exhaustive]
     WrongType { id: BlockId, held: &'static str, wanted: &'static str },
     /// The value's own [`encode`](super::BlockValue::encode) failed, or the stream being put did.
-    #[error("cannot get the bytes of block {id}: {cause}")]
     #[non_exhaustive]
     Encode { id: BlockId, cause: Arc<io::Error> },
     /// The value's own [`decode`](super::BlockValue::decode) failed.
-    #[error("cannot decode block {id} as a {wanted}: {cause}")]
     #[non_exhaustive]
     Decode { id: BlockId, wanted: &'static str, cause: Arc<io::Error> },
     /// A shuffle write named a reducer that the writer was not made for.
-    #[error("there is no reducer {reducer} among {reducers}")]
     #[non_exhaustive]
     NoSuchReducer { reducer: u32, reducers: usize },
     /// The block manager has shut down, and its files are gone.
-    #[error("the block manager has shut down")]
     Closed,
+}
+
+impl fmt::Display for StoreError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::TooLarge { id, size, budget } => write!(
+                f,
+                "block {id} of {size} bytes, with its bookkeeping, does not fit in {budget} bytes of memory: use a level that allows disk"
+            ),
+            Self::NoRoom { id } => write!(
+                f,
+                "block {id} does not fit in memory without evicting blocks of its own RDD: use a level that allows disk"
+            ),
+            Self::Busy { id } => {
+                write!(f, "block {id} cannot have memory for now, since other transfers hold it")
+            }
+            Self::IndexFull { budget } => write!(
+                f,
+                "the index of blocks in files has used up its share of {budget} bytes of memory: remove blocks, or raise the budget"
+            ),
+            Self::TmpfsFull { path, limit } => write!(
+                f,
+                "{path:?} is in memory, where files may take {limit} bytes: use a directory on a disk, or lower the memory budget"
+            ),
+            Self::DiskFull { path } => write!(f, "the disk is full: cannot write {path:?}"),
+            Self::QuotaExceeded { quota } => {
+                write!(f, "the disk quota of {quota} bytes is used up")
+            }
+            Self::UnusableRoot { path, cause } => {
+                write!(f, "cannot keep blocks in {path:?}: {cause}")
+            }
+            Self::UnknownMemory => {
+                write!(f, "cannot tell how much memory this machine has: set a memory budget")
+            }
+            Self::NoOffHeapDir => write!(
+                f,
+                "the level OFF_HEAP needs a directory, and this node has none: set off_heap_dir, or --off-heap-dir"
+            ),
+            Self::Lost { id, cause } => write!(f, "block {id} was lost: {cause}"),
+            Self::Io { path, cause } => write!(f, "cannot use {path:?}: {cause}"),
+            Self::WrongType { id, held, wanted } => {
+                write!(f, "block {id} holds a {held}, not a {wanted}")
+            }
+            Self::Encode { id, cause } => write!(f, "cannot get the bytes of block {id}: {cause}"),
+            Self::Decode { id, wanted, cause } => {
+                write!(f, "cannot decode block {id} as a {wanted}: {cause}")
+            }
+            Self::NoSuchReducer { reducer, reducers } => {
+                write!(f, "there is no reducer {reducer} among {reducers}")
+            }
+            Self::Closed => write!(f, "the block manager has shut down"),
+        }
+    }
+}
+
+// A derived source would be the `Arc`, which callers could not downcast.
+impl error::Error for StoreError {
+    fn source(&self) -> Option<&(dyn error::Error + 'static)> {
+        match self {
+            Self::UnusableRoot { cause, .. }
+            | Self::Lost { cause, .. }
+            | Self::Io { cause, .. }
+            | Self::Encode { cause, .. }
+            | Self::Decode { cause, .. } => Some(&**cause),
+            _ => None,
+        }
+    }
 }
 
 impl StoreError {

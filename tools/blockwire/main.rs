@@ -80,7 +80,7 @@ fn report(error: anyhow::Error) -> ExitCode {
         Some(blockwire::Error::Unreachable { failures, .. }) if failures.len() == 1 => {
             eprintln!("error: {}", failures[0]);
         }
-        _ => eprintln!("error: {error:#}"),
+        _ => eprintln!("error: {}", options::with_causes(&error)),
     }
     ExitCode::from(if error.is::<options::WrongCall>() { 2 } else { 1 })
 }

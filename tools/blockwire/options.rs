@@ -55,7 +55,7 @@ impl Security {
             (None, Err(env::VarError::NotPresent)) => return Ok(None),
             (None, Err(_)) => Err(anyhow::anyhow!("{SECRET_VARIABLE} is not UTF-8 text")),
         };
-        secret.map(Some).map_err(|error| WrongCall(format!("{error:#}")).into())
+        secret.map(Some).map_err(|error| WrongCall(with_causes(&error)).into())
     }
 }
 
@@ -119,4 +119,12 @@ impl Target {
 /// Unlike the address of a peer, this may be the wildcard.
 pub fn parse_listen(text: &str) -> Result<SocketAddr, NetError> {
     text.parse().or_else(|_| text.parse().map(ConnectionManagerId::addr))
+}
+
+/// An error and its sources, but for those that it has named itself, as the library's errors do.
+pub fn with_causes(error: &anyhow::Error) -> String {
+    let causes = error.chain().skip(1).map(ToString::to_string);
+    causes.fold(error.to_string(), |text, cause| {
+        if text.contains(&cause) { text } else { format!("{text}: {cause}") }
+    })
 }

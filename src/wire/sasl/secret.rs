@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{fmt, fs, io};
+use std::{error, fmt, fs, io};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
@@ -11,15 +11,32 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 pub struct Secret(Arc<str>);
 
 /// Why there is no usable [`Secret`].
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "the messages describe the variants")]
+#[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum SecretError {
-    #[error("the secret is empty")]
+    /// It has no text.
     Empty,
-    #[error("cannot read the secret file {path:?} as UTF-8 text: {cause}")]
+    /// Its file cannot be read as UTF-8 text.
     #[non_exhaustive]
     Unreadable { path: PathBuf, cause: Arc<io::Error> },
+}
+
+impl fmt::Display for SecretError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Empty => f.write_str("the secret is empty"),
+            Self::Unreadable { path, cause } => {
+                write!(f, "cannot read the secret file {path:?} as UTF-8 text: {cause}")
+            }
+        }
+    }
+}
+
+impl error::Error for SecretError {
+    fn source(&self) -> Option<&(dyn error::Error + 'static)> {
+        if let Self::Unreadable { cause, .. } = self { Some(&**cause) } else { None }
+    }
 }
 
 /// Spark's password is the secret in Base64, which its releases lay out in two ways.
