@@ -30,13 +30,15 @@
 #![warn(missing_debug_implementations)]
 
 mod block;
+mod budget;
 mod buffer;
 mod manager;
 pub mod master;
 pub mod net;
-mod pages;
+mod reactor;
 mod store;
 mod text;
+mod threads;
 pub mod wire;
 
 pub use block::{

@@ -10,4 +10,4 @@ pub use id::{BlockId, BlockKind, EmptyBlockName};
 pub use level::{LevelError, RawLevel, StorageLevel};
 pub use selector::BlockSelector;
 pub use status::BlockStatus;
-pub(crate) use table::BlockTable;
+pub(crate) use table::{BlockTable, SHARDS, shrink_if_sparse};

@@ -1,15 +1,20 @@
 //! A map by block name that finds the blocks of an RDD, a broadcast or a shuffle without a scan.
 
-use std::hash::Hash;
+use std::hash::{BuildHasher, Hash};
 
 use foldhash::HashMap;
+use foldhash::fast::RandomState;
 use smallvec::SmallVec;
 
 use super::{BlockId, BlockSelector};
 
-/// Its tables shrink as blocks go, or the memory of a million small blocks would stay spent.
+/// With rows spread over this many maps, none takes long or much memory to grow, shrink or list.
+pub(crate) const SHARDS: usize = 256;
+
+/// Its maps shrink as blocks go, or the memory of a million small blocks would stay spent.
 pub(crate) struct BlockTable<V> {
-    rows: HashMap<BlockId, Row<V>>,
+    shards: Box<[HashMap<BlockId, Row<V>>]>,
+    sharding: RandomState,
     families: HashMap<BlockSelector, SmallVec<[BlockId; 1]>>,
 }
 
@@ -21,20 +26,22 @@ struct Row<V> {
 
 impl<V> Default for BlockTable<V> {
     fn default() -> Self {
-        Self { rows: HashMap::default(), families: HashMap::default() }
+        let shards = (0..SHARDS).map(|_| HashMap::default()).collect();
+        Self { shards, sharding: RandomState::default(), families: HashMap::default() }
     }
 }
 
 impl<V> BlockTable<V> {
     pub fn get(&self, id: &BlockId) -> Option<&V> {
-        self.rows.get(id).map(|row| &row.value)
+        self.shards[self.shard_of(id)].get(id).map(|row| &row.value)
     }
 
     pub fn get_mut(&mut self, id: &BlockId) -> Option<&mut V> {
-        self.rows.get_mut(id).map(|row| &mut row.value)
+        self.row_mut(id).map(|row| &mut row.value)
     }
 
     pub fn get_or_insert_with(&mut self, id: &BlockId, make: impl FnOnce() -> V) -> &mut V {
+        let shard = self.shard_of(id);
         let new_row = || {
             let position = BlockSelector::family_of(id).map_or(0, |family| {
                 let members = self.families.entry(family).or_default();
@@ -43,54 +50,70 @@ impl<V> BlockTable<V> {
             });
             Row { value: make(), position }
         };
-        &mut self.rows.entry(id.clone()).or_insert_with(new_row).value
+        &mut self.shards[shard].entry(id.clone()).or_insert_with(new_row).value
     }
 
     pub fn remove(&mut self, id: &BlockId) -> Option<V> {
-        let Row { value, position } = self.rows.remove(id)?;
-        shrink_if_sparse(&mut self.rows);
+        let shard = &mut self.shards[self.shard_of(id)];
+        let Row { value, position } = shard.remove(id)?;
+        shrink_if_sparse(shard);
         if let Some(family) = BlockSelector::family_of(id) {
             self.leave_family(&family, position);
         }
         Some(value)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&BlockId, &V)> {
-        self.rows.iter().map(|(id, row)| (id, &row.value))
+    /// One of the [`SHARDS`] parts of the table. A block never moves between them.
+    pub fn shard(&self, shard: usize) -> impl Iterator<Item = (&BlockId, &V)> {
+        self.shards[shard].iter().map(|(id, row)| (id, &row.value))
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (&BlockId, &mut V)> {
-        self.rows.iter_mut().map(|(id, row)| (id, &mut row.value))
+        self.shards.iter_mut().flatten().map(|(id, row)| (id, &mut row.value))
     }
 
     pub fn select<'a>(
         &'a self,
         selector: &'a BlockSelector,
     ) -> impl Iterator<Item = (&'a BlockId, &'a V)> {
-        let ids = match selector {
+        self.candidates(selector).iter().filter_map(|id| Some((id, self.get(id)?)))
+    }
+
+    /// The names that `selector` may match. A removal moves only the last of them, to a lower
+    /// position, so a walk from the end misses none however the table changes between its steps.
+    pub fn candidates<'a>(&'a self, selector: &'a BlockSelector) -> &'a [BlockId] {
+        match selector {
             BlockSelector::Block(id) => std::slice::from_ref(id),
-            family => self.families.get(family).map_or(&[][..], |members| members),
-        };
-        ids.iter().filter_map(|id| Some((id, self.get(id)?)))
+            family => self.families.get(family).map_or(&[], |members| members),
+        }
+    }
+
+    fn shard_of(&self, id: &BlockId) -> usize {
+        self.sharding.hash_one(id) as usize % SHARDS
+    }
+
+    fn row_mut(&mut self, id: &BlockId) -> Option<&mut Row<V>> {
+        self.shards[self.shard_of(id)].get_mut(id)
     }
 
     fn leave_family(&mut self, family: &BlockSelector, position: u32) {
         let Some(members) = self.families.get_mut(family) else { return };
         members.swap_remove(position as usize);
-        if let Some(moved) = members.get(position as usize).and_then(|id| self.rows.get_mut(id)) {
-            moved.position = position;
-        }
+        let moved = members.get(position as usize).cloned();
         if members.is_empty() {
             self.families.remove(family);
             shrink_if_sparse(&mut self.families);
         } else if members.len() < members.capacity() / 4 {
             members.shrink_to_fit();
         }
+        if let Some(row) = moved.and_then(|id| self.row_mut(&id)) {
+            row.position = position;
+        }
     }
 }
 
-fn shrink_if_sparse<K: Eq + Hash, V>(map: &mut HashMap<K, V>) {
-    if map.capacity() > 4096 && map.len() < map.capacity() / 8 {
+pub(crate) fn shrink_if_sparse<K: Eq + Hash, V>(map: &mut HashMap<K, V>) {
+    if map.capacity() > 32 && map.len() < map.capacity() / 4 {
         map.shrink_to_fit();
     }
 }
@@ -127,6 +150,6 @@ mod tests {
             assert!(selected.into_iter().eq(model.iter().filter(|(id, _)| selector.matches(id))));
         }
         assert!(model.keys().all(|id| table.remove(id).is_some()));
-        assert!(table.rows.is_empty() && table.families.is_empty());
+        assert!(table.iter_mut().next().is_none() && table.families.is_empty());
     }
 }

@@ -8,20 +8,21 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 
 use super::cluster::Cluster;
-use super::node::{Node, Origin};
+use super::node::Node;
 use super::worker::BlockManagerWorker;
 use super::{BlockClient, Config, Error, FetchConfig, Fetcher, Master, PutReport};
 use crate::block::{BlockId, BlockSelector, BlockStatus, StorageLevel};
 use crate::master::{Location, RemoteMaster};
-use crate::net::{ConnectionManager, ConnectionManagerId, NetError, Promise};
+use crate::net::{ConnectionManager, ConnectionManagerId, Promise};
 use crate::store::{
-    BlockStore, BlockValue, Content, FileSegment, Found, ShuffleWriter, StoreConfig, StoreError,
-    StoreStats, ValueType,
+    BlockStore, BlockValue, Content, FileSegment, Found, Origin, ShuffleWriter, StoreConfig,
+    StoreError, StoreStats, ValueType,
 };
+use crate::threads::Threads;
 use crate::wire::Dialect;
 
-/// Below this, ordinary traffic would be refused for lack of room.
-const SMALLEST_TRANSIT_BUDGET: u64 = 16 << 20;
+/// Handlers wait for the disk, for memory and for each other's puts, so peers could block any number.
+const MOST_HANDLER_THREADS: usize = 128;
 
 /// One node: it keeps blocks, serves them to its peers, replicates them and finds them elsewhere.
 ///
@@ -65,7 +66,7 @@ impl BlockManager<Offline> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn offline(config: StoreConfig) -> Result<Self, Error> {
-        let node = Arc::new(Node { store: BlockStore::open(&config)?, cluster: None });
+        let node = Arc::new(Node { store: BlockStore::open(&config, None)?, cluster: None });
         Ok(Self { node, connections: None, mode: PhantomData })
     }
 }
@@ -73,13 +74,13 @@ impl BlockManager<Offline> {
 impl BlockManager<Online> {
     /// Opens the stores, listens, and registers with the master if there is one and it answers.
     /// If it does not, the node carries on and keeps trying: see [`is_registered`](Self::is_registered).
-    pub fn start(mut config: Config) -> Result<Self, Error> {
-        let store = BlockStore::open(&config.store)?;
-        // A block that just fits in memory must fit in transit with its framing.
-        let transit =
-            store.stats().memory_budget.max(SMALLEST_TRANSIT_BUDGET).saturating_add(64 << 10);
-        config.net.limits.transit_bytes.get_or_insert(transit.try_into().unwrap_or(usize::MAX));
-        let connections = ConnectionManager::start(config.net.clone())?;
+    pub fn start(config: Config) -> Result<Self, Error> {
+        let store = BlockStore::open(&config.store, config.net.limits.transit_bytes)?;
+        let threads =
+            Threads::new(config.net.workers, MOST_HANDLER_THREADS.max(config.net.workers));
+        let (budget, pool) = (Arc::clone(store.budget()), Arc::clone(store.pool()));
+        let connections =
+            ConnectionManager::start_within(config.net.clone(), budget, pool, threads)?;
 
         let master = config.master.clone().map(|master| match master {
             Master::InProcess(master) => master,
@@ -90,19 +91,9 @@ impl BlockManager<Online> {
                 Arc::new(RemoteMaster::new(sender, peer))
             }
         });
-        let join = |master| {
-            Cluster::join(
-                master,
-                Arc::clone(&store),
-                connections.id(),
-                connections.sender(),
-                &config,
-            )
-        };
-        let cluster = master
-            .map(join)
-            .transpose()
-            .map_err(|cause| NetError::Listen { addr: config.net.listen, cause: cause.into() })?;
+        let join =
+            |master| Cluster::join(master, &store, connections.id(), connections.sender(), &config);
+        let cluster = master.map(join);
         let node = Arc::new(Node { store, cluster });
         connections.set_handler(BlockManagerWorker::new(Arc::clone(&node), connections.sender()));
         // Registering comes last: peers send replicas as soon as the master lists this node.
@@ -114,7 +105,10 @@ impl BlockManager<Online> {
     /// Whether the master lists this node and all its blocks. If that is in doubt, it asks the
     /// master first. The cause of a failure is logged.
     pub fn is_registered(&self) -> bool {
-        self.node.cluster.as_ref().is_some_and(|cluster| cluster.reported().wait().unwrap_or(false))
+        self.node
+            .cluster
+            .as_ref()
+            .is_some_and(|cluster| cluster.reporter.reported().wait().unwrap_or(false))
     }
 
     /// The address at which peers reach this node.
@@ -122,7 +116,7 @@ impl BlockManager<Online> {
         self.node
             .cluster
             .as_ref()
-            .map_or_else(|| self.connection_manager().id(), |cluster| cluster.id())
+            .map_or_else(|| self.connection_manager().id(), |cluster| cluster.reporter.id())
     }
 
     /// The node's transport. Giving it another callback would stop the node from serving blocks.
@@ -138,7 +132,7 @@ impl BlockManager<Online> {
     /// [`get`](Self::get) without waiting. A hit in memory is settled at once.
     pub fn get_async(&self, id: &BlockId) -> Promise<Option<Bytes>, Error> {
         let sender = self.connection_manager().sender();
-        let found = match self.node.store.find_now(id) {
+        let found = match self.node.store.find_now(id, Origin::Caller) {
             Ok(None) => return self.node.or_remote(id, Ok(None)),
             Ok(Some(Found::Memory(Content::Bytes(bytes)))) => {
                 return Promise::settled(Ok(Some(bytes)));
@@ -148,7 +142,7 @@ impl BlockManager<Online> {
         let id = id.clone();
         let node = Arc::clone(&self.node);
         let (resolver, promise) = sender.promise();
-        sender.run_on_worker(move || {
+        sender.threads().handlers.run(move || {
             let local = match found {
                 Some(Found::File(mut reader)) => reader
                     .read_all()
@@ -167,7 +161,7 @@ impl BlockManager<Online> {
             self.status(id).map(|status| Location::new(self.id(), status)).into_iter().collect()
         };
         match &self.node.cluster {
-            Some(cluster) => Ok(cluster.master().locations(blocks)?),
+            Some(cluster) => Ok(cluster.master.locations(blocks)?),
             None => Ok(blocks.iter().map(own).collect()),
         }
     }
@@ -269,7 +263,7 @@ impl<Mode> BlockManager<Mode> {
             read.map_err(|cause| StoreError::Encode { id: id.clone(), cause: cause.into() })?;
             return self.put(id, data.into_boxed_slice(), level);
         }
-        let mut writer = self.node.store.writer(id.clone(), level)?;
+        let mut writer = self.node.store.file_writer(id.clone(), level)?;
         writer.write_from(source)?;
         self.node.finish_streamed(id, level, writer)?.wait()
     }
@@ -314,7 +308,7 @@ impl<Mode> BlockManager<Mode> {
                 Found::File(reader) => Box::new(reader),
             })
         };
-        Ok(self.node.store.find(id, &mut |_| None)?.map(open).transpose()?)
+        Ok(self.node.store.find(id, Origin::Caller)?.map(open).transpose()?)
     }
 
     /// Whether this node holds the block. Unlike a get, it does not count as a use.
@@ -329,7 +323,7 @@ impl<Mode> BlockManager<Mode> {
 
     /// Every block of this node, in no order.
     pub fn list(&self) -> Vec<(BlockId, BlockStatus)> {
-        self.node.store.list()
+        self.node.store.list().collect()
     }
 
     /// Where the block lies in a file of this node, if it does.
@@ -361,7 +355,7 @@ impl<Mode> BlockManager<Mode> {
         let here = self.remove_local(blocks.clone());
         let elsewhere = match self.node.cluster.as_ref().zip(self.connections.as_ref()) {
             Some((cluster, connections)) => BlockClient::new(connections.sender())
-                .remove_everywhere(cluster.master(), blocks)?,
+                .remove_everywhere(&*cluster.master, blocks)?,
             None => 0,
         };
         Ok(here.saturating_add(elsewhere))
@@ -372,16 +366,17 @@ impl<Mode> BlockManager<Mode> {
         self.node.store.stats()
     }
 
-    /// Leaves the cluster, settles every promise, joins every thread and deletes the node's files.
+    /// Leaves the cluster, settles every promise, ends every thread and deletes the node's files.
+    /// It waits 2 s at most for the engine's code: see [`ConnectionManager::shutdown`].
     pub fn shutdown(&self) {
         if let Some(cluster) = &self.node.cluster {
-            cluster.leave();
+            cluster.reporter.stop();
         }
         if let Some(connections) = &self.connections {
             connections.shutdown();
         }
         if let Some(cluster) = &self.node.cluster {
-            cluster.join_threads();
+            cluster.finish_threads();
         }
         self.node.store.close();
     }

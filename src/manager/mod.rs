@@ -5,6 +5,7 @@ mod client;
 mod cluster;
 mod config;
 mod error;
+mod failover;
 mod fetcher;
 mod node;
 mod protocol;

@@ -1,7 +1,5 @@
 //! Puts, gets and removals as a member of a cluster sees them. The public API and the worker share this.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use log::warn;
 
@@ -9,7 +7,9 @@ use super::Error;
 use super::cluster::Cluster;
 use crate::block::{BlockId, BlockSelector, BlockStatus, StorageLevel};
 use crate::net::Promise;
-use crate::store::{BlockStore, BlockWriter, Content, Prior, StoreError, Stored, ValueType};
+use crate::store::{
+    BlockStore, BlockWriter, Content, Origin, Prior, StoreError, Stored, ValueType,
+};
 
 /// What a put did.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,16 +27,9 @@ pub struct PutReport {
     pub is_reported: bool,
 }
 
-/// Who puts a block. A local caller may be slowed by a full send queue, and a peer's put may not.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Origin {
-    Caller,
-    Peer,
-}
-
 pub(super) struct Node {
-    pub store: Arc<BlockStore>,
-    pub cluster: Option<Arc<Cluster>>,
+    pub store: BlockStore,
+    pub cluster: Option<Cluster>,
 }
 
 impl Node {
@@ -51,18 +44,23 @@ impl Node {
     ) -> Result<Promise<PutReport, Error>, StoreError> {
         let cluster = self.cluster.as_ref().filter(|_| level.replication() > 1);
         let bytes = cluster.map(|_| content.clone().into_bytes(id)).transpose()?;
-        let content =
-            bytes.clone().filter(|_| !level.is_deserialized()).map_or(content, Content::Bytes);
+        let content = match &bytes {
+            Some(bytes) if !level.is_deserialized() => Content::Bytes(bytes.clone()),
+            _ => content,
+        };
+        // A caller that outruns the network waits here, before readers of the name would wait with it.
+        if let (Some(cluster), Some(bytes), Origin::Caller) = (cluster, &bytes, origin) {
+            cluster.sender.wait_for_room(bytes.len());
+        }
         let replicate = || {
             let (cluster, bytes) = cluster.zip(bytes.clone())?;
-            Some(cluster.replicate_new(id, bytes, level, origin))
+            Some(cluster.replicator.replicate_new(id, bytes, level))
         };
         // Replicas travel during a disk write. A memory-only put is quick and may well be refused,
         // so it goes first, and a refusal leaves no copy behind.
         let mut replicas = None;
-        let on_claimed =
-            (cluster.is_some() && level.uses_disk()).then_some(|| replicas = replicate());
-        let stored = self.store.put(id, content, level, value_type, on_claimed)?;
+        let on_claimed = || replicas = level.uses_disk().then(replicate).flatten();
+        let stored = self.store.put(id, content, level, value_type, origin, on_claimed)?;
         if stored.prior == Prior::Absent && !level.uses_disk() {
             replicas = replicate();
         }
@@ -98,13 +96,13 @@ impl Node {
         let Some(cluster) = &self.cluster else { return Promise::settled(Ok(report(id, 1, true))) };
         let copies = replicas.unwrap_or_else(|| match prior {
             Prior::Absent | Prior::SameBytes if level.replication() > 1 => {
-                cluster.top_up(id, level.replication(), prior)
+                cluster.repairer.top_up(id, level.replication(), prior)
             }
             _ => Promise::settled(Ok(1)),
         });
         let id = id.clone();
-        let reported = cluster.reported();
-        let (resolver, promise) = cluster.promise();
+        let reported = cluster.reporter.reported();
+        let (resolver, promise) = cluster.sender.promise();
         copies.then(move |copies| {
             reported.then(move |reported| {
                 resolver
@@ -118,9 +116,9 @@ impl Node {
     pub fn remove(&self, blocks: &BlockSelector) -> (usize, Promise<bool, Error>) {
         let count = self.store.remove(blocks);
         let Some(cluster) = &self.cluster else { return (count, Promise::settled(Ok(true))) };
-        let landed = cluster.stop_replicating(blocks);
-        let reported = cluster.reported();
-        let (resolver, promise) = cluster.promise();
+        let landed = cluster.replicator.stop_replicating(blocks);
+        let reported = cluster.reporter.reported();
+        let (resolver, promise) = cluster.sender.promise();
         landed.then(|_| reported.then(|reported| resolver.settle(reported)));
         (count, promise)
     }
@@ -135,6 +133,6 @@ impl Node {
         else {
             return Promise::settled(local.map_err(Error::Store));
         };
-        cluster.get_elsewhere(id, local.err().map(Error::Store))
+        cluster.lookup.get_elsewhere(id, local.err().map(Error::Store))
     }
 }

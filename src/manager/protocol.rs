@@ -39,9 +39,9 @@ pub(super) fn record_body(kind: RecordKind, id: &BlockId, data: Body) -> Body {
 /// `data` in a buffer that holds little else, given the size of the message that it came in.
 /// Otherwise keeping one block would keep the whole message.
 pub(super) fn unpinned(data: Bytes, message_size: usize) -> Bytes {
-    if message_size - data.len() <= 128 + data.len() / 256 {
-        data
-    } else {
-        Bytes::copy_from_slice(&data)
-    }
+    if is_most_of(data.len(), message_size) { data } else { Bytes::copy_from_slice(&data) }
+}
+
+pub(super) fn is_most_of(data_len: usize, message_size: usize) -> bool {
+    message_size - data_len <= 128 + data_len / 256
 }

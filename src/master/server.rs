@@ -100,9 +100,8 @@ impl Service {
         match self.answer(&request, is_warm).transpose() {
             Some(answer) => responder.answer(answer.map(Into::into)),
             None => self.sender.clone().after(WARM_UP / 20, move || {
-                self.sender
-                    .clone()
-                    .run_on_worker(move || self.answer_by(deadline, request, responder));
+                let handlers = self.sender.threads().handlers.clone();
+                handlers.run(move || self.answer_by(deadline, request, responder));
             }),
         }
     }

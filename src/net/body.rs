@@ -8,12 +8,21 @@ use std::sync::Arc;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
+use crate::budget::{Account, Permit};
 use crate::buffer::BufferPool;
+use crate::threads::{EngineValue, catch_panic};
 use crate::wire::Parts;
 
-/// How much of a streamed body is read at a time.
+/// How much of a streamed body is read or written at a time.
 pub(super) const PIECE_SIZE: usize = 1 << 20;
 const MAX_PARTS_PER_PIECE: usize = 512;
+/// What a part takes beside its bytes.
+const PART_OVERHEAD: usize = 256;
+
+/// Pieces are smaller while their account is scarce, so that more peers get one.
+pub(super) fn piece_size(account: &Account) -> usize {
+    if account.is_half_full() { PIECE_SIZE / 4 } else { PIECE_SIZE }
+}
 
 /// The body of a request or an ack: buffers that are sent without copying, and readers that are
 /// streamed. Bytes, vectors and strings convert into one, and `()` is the empty one.
@@ -29,26 +38,52 @@ const MAX_PARTS_PER_PIECE: usize = 512;
 pub struct Body {
     parts: SmallVec<[Part; 2]>,
     len: u64,
+    /// The memory that it holds and that no permit counts.
+    weight: usize,
+    has_engine_code: bool,
 }
 
 enum Part {
     Bytes(Bytes),
     Reader { reader: Box<dyn Read + Send>, left: u64 },
+    Deferred { next: Box<dyn FnMut() -> io::Result<Body> + Send>, left: u64 },
 }
 
 impl Body {
     /// The next `len` bytes of `reader`. They are read off the loop, as the peer takes them.
     /// If the reader fails or ends early, the message is never completed.
     pub fn from_reader(reader: impl Read + Send + 'static, len: u64) -> Self {
-        let mut body = Self { len, ..Self::default() };
-        body.parts.push(Part::Reader { reader: Box::new(reader), left: len });
-        body
+        Self {
+            has_engine_code: true,
+            ..Self::from_file(EngineReader(EngineValue::new(reader)), len)
+        }
+    }
+
+    /// The same for a reader of ours, which waits for nothing but a disk.
+    pub(crate) fn from_file(reader: impl Read + Send + 'static, len: u64) -> Self {
+        Self::of(Part::Reader { reader: Box::new(reader), left: len }, len, PART_OVERHEAD)
+    }
+
+    /// The bodies that `next` gives, one after another, until they add up to `len` bytes.
+    /// It is called off the loop, as the peer takes them, and waits for nothing but a disk.
+    pub(crate) fn deferred(
+        next: impl FnMut() -> io::Result<Self> + Send + 'static,
+        len: u64,
+    ) -> Self {
+        Self::of(Part::Deferred { next: Box::new(next), left: len }, len, PART_OVERHEAD)
+    }
+
+    /// The same body, all of whose memory is counted elsewhere.
+    pub(crate) fn counted(self) -> Self {
+        Self { weight: 0, ..self }
     }
 
     /// Adds `more` at the end.
     pub fn append(&mut self, more: impl Into<Self>) {
         let more = more.into();
         self.len = self.len.saturating_add(more.len);
+        self.weight = self.weight.saturating_add(more.weight);
+        self.has_engine_code |= more.has_engine_code;
         self.parts.extend(more.parts);
     }
 
@@ -62,43 +97,99 @@ impl Body {
         self.len == 0
     }
 
+    pub(super) fn weight(&self) -> usize {
+        self.weight
+    }
+
     /// The buffers that can go at once, and the feed for the rest. Nothing of a streamed body goes
     /// before its first piece is read, so that an early failure leaves no trace on the wire.
     pub(super) fn into_start(self) -> (Parts, Option<Feed>) {
-        if self.len > 0 && self.parts.iter().any(|part| matches!(part, Part::Reader { .. })) {
-            return (Parts::new(), Some(Feed(self.parts.into_vec().into())));
+        let Self { parts, len, has_engine_code, .. } = self;
+        if parts.iter().any(|part| !matches!(part, Part::Bytes(_))) {
+            let parts = parts.into_vec().into();
+            return (Parts::new(), Some(Feed { parts, len: len as usize, has_engine_code }));
         }
         let bytes = |part| if let Part::Bytes(bytes) = part { Some(bytes) } else { None };
-        (self.parts.into_iter().filter_map(bytes).collect(), None)
+        (parts.into_iter().filter_map(bytes).collect(), None)
+    }
+
+    fn of(part: Part, len: u64, weight: usize) -> Self {
+        let mut body = Self { len, weight, ..Self::default() };
+        if len > 0 {
+            body.parts.push(part);
+        }
+        body
+    }
+}
+
+struct EngineReader<R: Send + 'static>(EngineValue<R>);
+
+impl<R: Read + Send> Read for EngineReader<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.get_mut().read(buffer)
     }
 }
 
 /// What is left to read of a streamed body.
-pub(super) struct Feed(VecDeque<Part>);
+#[derive(Default)]
+pub(super) struct Feed {
+    parts: VecDeque<Part>,
+    len: usize,
+    has_engine_code: bool,
+}
 
 impl Feed {
-    pub fn is_finished(&self) -> bool {
-        self.0.iter().all(|part| matches!(part, Part::Reader { left: 0, .. }))
+    pub fn len(&self) -> usize {
+        self.len
     }
 
-    /// Blocks on the readers.
-    pub fn next_piece(&mut self, pool: &Arc<BufferPool>) -> io::Result<Parts> {
+    pub fn has_engine_code(&self) -> bool {
+        self.has_engine_code
+    }
+
+    /// Blocks on the readers, for a piece of about the size of `permit`, which the piece then holds.
+    pub fn next_piece(&mut self, pool: &Arc<BufferPool>, mut permit: Permit) -> io::Result<Parts> {
+        let mut piece =
+            catch_panic(|| self.read(pool, permit.bytes())).unwrap_or_else(|message| {
+                Err(io::Error::other(format!("its reader panicked: {message}")))
+            })?;
+        self.len -= piece.iter().map(Bytes::len).sum::<usize>();
+        // A larger part was in memory before, and may take long to be written.
+        let was_read = |part: &Bytes| part.len() <= PIECE_SIZE;
+        permit.resize(piece.iter().filter(|part| was_read(part)).map(Bytes::len).sum());
+        if let Some(last) = piece.iter_mut().rfind(|part| was_read(part)) {
+            *last = permit.attach_to(std::mem::take(last));
+        }
+        Ok(piece)
+    }
+
+    fn read(&mut self, pool: &Arc<BufferPool>, limit: usize) -> io::Result<Parts> {
         let (mut piece, mut size) = (Parts::new(), 0);
-        while size < PIECE_SIZE
+        // A reader is asked for whole pieces, which keeps a file's reads in line with its checksums.
+        // So it waits for the next piece, unless only a record's head comes before it in this one.
+        let overflows = |part: &Part, size: usize| matches!(part, Part::Reader { left, .. } if size > 4096 && size as u64 + left > limit as u64);
+        while size < limit
             && piece.len() < MAX_PARTS_PER_PIECE
-            && let Some(part) = self.0.pop_front()
+            && let Some(part) = self.parts.pop_front_if(|part| !overflows(part, size))
         {
             let bytes = match part {
                 Part::Bytes(bytes) => bytes,
                 Part::Reader { mut reader, left } => {
-                    let count = left.min(PIECE_SIZE as u64);
-                    let bytes = pool
-                        .take(count as usize, true)
-                        .fill_with(PIECE_SIZE, |room| reader.read_exact(room))?;
+                    let count = left.min(limit as u64);
+                    let buffer = pool.take(count as usize, true);
+                    let bytes = buffer.fill_with(PIECE_SIZE, |room| reader.read_exact(room))?;
                     if left > count {
-                        self.0.push_front(Part::Reader { reader, left: left - count });
+                        self.parts.push_front(Part::Reader { reader, left: left - count });
                     }
                     bytes
+                }
+                Part::Deferred { mut next, left } => {
+                    let body = next()?;
+                    if left > body.len {
+                        self.parts.push_front(Part::Deferred { next, left: left - body.len });
+                    }
+                    body.parts.into_iter().rev().for_each(|part| self.parts.push_front(part));
+                    continue;
                 }
             };
             size += bytes.len();
@@ -110,11 +201,8 @@ impl Feed {
 
 impl From<Bytes> for Body {
     fn from(bytes: Bytes) -> Self {
-        let mut body = Self { len: bytes.len() as u64, ..Self::default() };
-        if !bytes.is_empty() {
-            body.parts.push(Part::Bytes(bytes));
-        }
-        body
+        let len = bytes.len();
+        Self::of(Part::Bytes(bytes), len as u64, len)
     }
 }
 

@@ -1,113 +1,90 @@
-//! How other threads reach the loop.
+//! What other threads share with the loop, and what they ask of it.
 
-use std::io;
+use std::io::{self, Write};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
 use std::time::Duration;
 
 use bytes::Bytes;
-use crossbeam_channel::{Receiver, Sender, unbounded};
 use parking_lot::Mutex;
 
+use super::admission::{Running, Ticket};
 use super::body::Feed;
-use super::endpoint::Key;
 use super::gate::Gate;
-use super::handler::Ticket;
-use super::sink::Sink;
-use super::workers::Job;
-use super::{
-    Body, ConnectionManagerId, Handler, MessageSender, NetConfig, NetError, NetStats, Refusal,
-    Resolver,
-};
+use super::spooler::Spooler;
+use super::{Body, ConnectionManagerId, Handler, NetConfig, NetError, NetStats, Refusal, Resolver};
+use crate::budget::Budget;
 use crate::buffer::BufferPool;
+use crate::reactor::{Key, Mailbox};
+use crate::threads::{EngineValue, Job, Threads};
 use crate::wire::{Dialect, Parts};
 
-const LARGEST_POOL: usize = 256 << 20;
+pub(super) struct Shared {
+    pub config: NetConfig,
+    pub budget: Arc<Budget>,
+    pub pool: Arc<BufferPool>,
+    pub threads: Threads,
+    pub gate: Gate,
+    /// The gate and the budget bound the commands that can wait here.
+    pub mailbox: Arc<Mailbox<Command>>,
+    pub stats: Mutex<NetStats>,
+}
 
-/// Takes the outcome of a request, on the loop. It is dropped uncalled only at shutdown.
-/// It is lent a sender, because keeping one would have two threads fight over its reference count.
-pub(crate) type Completion = Box<dyn FnOnce(Result<Bytes, NetError>, &MessageSender) + Send>;
+impl Shared {
+    pub fn new(
+        config: NetConfig,
+        budget: Arc<Budget>,
+        pool: Arc<BufferPool>,
+        threads: Threads,
+        mailbox: Arc<Mailbox<Command>>,
+    ) -> Arc<Self> {
+        let gate = Gate::new(&config.limits);
+        Arc::new(Self { config, budget, pool, threads, gate, mailbox, stats: Mutex::default() })
+    }
+}
+
+/// After shutdown a command is dropped, which settles its promise.
+pub(super) enum Command {
+    Send(Outbound),
+    Answer(Ticket, Result<Body, Refusal>),
+    /// A handler has returned, whether or not it has answered.
+    Handled(Running),
+    /// The next piece of a streamed message has been read.
+    Fed {
+        connection: Key,
+        message_id: i32,
+        piece: io::Result<(Parts, Feed)>,
+    },
+    /// The whole ack of this request has been written to its sink, or cannot be.
+    AckWritten(i32, io::Result<()>),
+    /// A piece from this peer has been written to its sink, so reading may go on.
+    Nudge(ConnectionManagerId),
+    SetHandler(EngineValue<Arc<dyn Handler>>),
+    SetDialect(ConnectionManagerId, Dialect),
+    /// Runs a job that cannot block on the loop, after a delay.
+    After(Duration, Job),
+    PublishStats(Resolver<(), NetError>),
+    Shutdown,
+}
 
 /// A request of ours.
 pub(super) struct Outbound {
     pub peer: ConnectionManagerId,
     pub body: Body,
     pub timeout: Duration,
-    /// If present, the ack's body is written here, and the completion gets an empty one.
-    pub sink: Option<Box<dyn io::Write + Send>>,
+    pub target: AckTarget,
     pub completion: Completion,
 }
 
-pub(super) enum Command {
-    Send(Outbound),
-    Answer(Ticket, Result<Body, Refusal>),
-    /// The handler of this request has returned, whether or not it has answered.
-    Handled(Ticket),
-    /// An I/O thread has read the next piece of a streamed message.
-    Fed {
-        connection: Key,
-        message_id: i32,
-        piece: io::Result<(Parts, Feed)>,
-    },
-    /// An I/O thread has written `bytes` of a spooled message.
-    Spooled {
-        slot: usize,
-        bytes: usize,
-        sink: io::Result<Sink>,
-    },
-    SetHandler(Arc<dyn Handler>),
-    SetDialect(ConnectionManagerId, Dialect),
-    /// Runs a job that cannot block on the loop, after a delay.
-    After(Duration, Job),
-    RunOnWorker(Job),
-    PublishStats(Resolver<(), NetError>),
-    Shutdown,
+/// Where the body of an ack goes.
+pub(super) enum AckTarget {
+    /// Into memory that the caller asked for, and so accounts for.
+    Caller,
+    /// Into memory that counts as a request's does.
+    Budget,
+    /// To a writer. The completion gets an empty body.
+    Sink(Spooler<dyn Write + Send>),
 }
 
-/// What the loop shares with every handle to it.
-pub(super) struct Shared {
-    pub config: NetConfig,
-    pub gate: Gate,
-    pub pool: Arc<BufferPool>,
-    pub stats: Mutex<NetStats>,
-    /// Unbounded, since the gate and the serving limits bound everything that is sent.
-    commands: Sender<Command>,
-    wake: Box<dyn Fn() + Send + Sync>,
-    asleep: AtomicBool,
-}
-
-impl Shared {
-    pub fn new(
-        config: NetConfig,
-        wake: impl Fn() + Send + Sync + 'static,
-    ) -> (Arc<Self>, Receiver<Command>) {
-        let (commands, receiver) = unbounded();
-        let gate = Gate::open();
-        let stats = Mutex::default();
-        let asleep = AtomicBool::new(false);
-        let pool = BufferPool::new((config.limits.transit() / 4).min(LARGEST_POOL));
-        (
-            Arc::new(Self { config, gate, pool, stats, commands, wake: Box::new(wake), asleep }),
-            receiver,
-        )
-    }
-
-    /// Queues first and wakes second. After shutdown the command is dropped, which settles its promise.
-    pub fn command(&self, command: Command) {
-        if self.commands.send(command).is_ok() {
-            fence(SeqCst);
-            if self.asleep.load(SeqCst) && self.asleep.swap(false, SeqCst) {
-                (self.wake)();
-            }
-        }
-    }
-
-    /// Runs `sleep` unless a command is waiting. Any command that comes later interrupts it.
-    pub fn sleep_unless_commanded<T>(&self, sleep: impl FnOnce() -> T) -> Option<T> {
-        self.asleep.store(true, SeqCst);
-        fence(SeqCst);
-        let outcome = self.commands.is_empty().then(sleep);
-        self.asleep.store(false, SeqCst);
-        outcome
-    }
-}
+/// Takes the outcome of a request, on the loop. It is dropped uncalled only at shutdown. It is
+/// lent the shared state, because keeping that would have two threads fight over a reference count.
+pub(super) type Completion = Box<dyn FnOnce(Result<Bytes, NetError>, &Arc<Shared>) + Send>;

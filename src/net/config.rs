@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::Tap;
+use crate::reactor::Tap;
 use crate::wire::sasl::Secret;
 use crate::wire::{Dialect, MAX_MESSAGE_SIZE};
 
@@ -36,7 +36,8 @@ pub struct NetConfig {
     /// Networks in which a header's IP is believed, for peers behind NAT or with several
     /// interfaces. By default, answers go only to the IP that a request came from.
     pub trusted_networks: Vec<IpNet>,
-    /// Threads that run handlers and callbacks. The default is 4.
+    /// Threads that run handlers, and as many again that run callbacks, readers and writers. More
+    /// start while those are all blocked. The default is 4.
     pub workers: usize,
     /// How long the loop and waiting callers poll before they sleep, since waking a thread costs
     /// more than a round trip. They stop polling while the cores are busy. The default is 50 µs.
@@ -83,8 +84,9 @@ impl Default for NetConfig {
 pub struct Limits {
     /// The bytes in one message, sent or received.
     pub message_size: usize,
-    /// The bytes of all requests that are arriving or unanswered. `None` means the memory budget
-    /// under a `BlockManager`, and 2 GiB otherwise.
+    /// The bytes of all requests that are arriving or unanswered. `None` means an eighth of the
+    /// memory budget and 20 MiB under a `BlockManager`, and 2 GiB otherwise. Queued acks and reading
+    /// ahead may each take a quarter as much again.
     pub transit_bytes: Option<usize>,
     /// One connection's share of those bytes.
     pub transit_bytes_per_connection: usize,
@@ -130,13 +132,5 @@ impl Default for Limits {
 impl Limits {
     pub(crate) fn largest_message(&self) -> usize {
         self.message_size.min(MAX_MESSAGE_SIZE)
-    }
-
-    pub(crate) fn transit(&self) -> usize {
-        self.transit_bytes.unwrap_or(MAX_MESSAGE_SIZE + (1 << 20))
-    }
-
-    pub(crate) fn transit_per_connection(&self) -> usize {
-        self.transit_bytes_per_connection.min(self.transit())
     }
 }

@@ -38,29 +38,39 @@ pub(super) struct Gate {
     /// `None` once the loop has ended.
     load: Mutex<Option<Load>>,
     room: Condvar,
+    most_requests: usize,
+    most_bytes: usize,
 }
 
 impl Gate {
-    pub fn open() -> Self {
-        Self { load: Mutex::new(Some(Load::default())), room: Condvar::new() }
+    pub fn new(limits: &Limits) -> Self {
+        Self {
+            load: Mutex::new(Some(Load::default())),
+            room: Condvar::new(),
+            most_requests: limits.pending_requests.max(1),
+            most_bytes: limits.pending_request_bytes.max(1),
+        }
     }
 
     /// Counts a request of `size` bytes in. One may pass the byte limit, or it would never go.
-    pub fn enter(&self, size: usize, limits: &Limits, when_full: WhenFull) -> Result<(), NetError> {
+    pub fn enter(&self, size: usize, when_full: WhenFull) -> Result<(), NetError> {
         let mut guard = self.load.lock();
-        loop {
-            let load = guard.as_mut().ok_or(NetError::Shutdown)?;
-            let is_full = load.requests >= limits.pending_requests.max(1)
-                || load.bytes[lane(size)] >= limits.pending_request_bytes.max(1);
-            match when_full {
-                WhenFull::Wait if is_full => self.room.wait(&mut guard),
-                WhenFull::Refuse if is_full => return Err(NetError::QueueFull),
-                _ => {
-                    load.add(size);
-                    return Ok(());
-                }
-            }
+        if when_full == WhenFull::Wait {
+            self.room.wait_while(&mut guard, |load| self.is_full(load, size));
+        } else if when_full == WhenFull::Refuse && self.is_full(&guard, size) {
+            return Err(NetError::QueueFull);
         }
+        guard.as_mut().map(|load| load.add(size)).ok_or(NetError::Shutdown)
+    }
+
+    pub fn wait_for_room(&self, size: usize) {
+        self.room.wait_while(&mut self.load.lock(), |load| self.is_full(load, size));
+    }
+
+    fn is_full(&self, load: &Option<Load>, size: usize) -> bool {
+        load.is_some_and(|load| {
+            load.requests >= self.most_requests || load.bytes[lane(size)] >= self.most_bytes
+        })
     }
 
     pub fn leave(&self, settled: Load) {

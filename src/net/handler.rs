@@ -1,14 +1,11 @@
 //! Answering requests.
 
-use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::{fmt, io, thread};
 
 use bytes::Bytes;
 
-use super::command::{Command, Shared};
 use super::{Body, ConnectionManagerId};
+use crate::threads::catch_panic;
 use crate::wire::{BUSY, Dialect};
 
 /// A message that expects an ack.
@@ -36,14 +33,6 @@ impl Refusal {
     pub fn busy(cause: impl fmt::Display) -> Self {
         Self(format!("{BUSY}{cause}"))
     }
-
-    fn from_panic(payload: Box<dyn Any + Send>) -> Self {
-        let text = payload
-            .downcast_ref::<String>()
-            .map(String::as_str)
-            .or(payload.downcast_ref().copied());
-        Self(format!("the handler panicked: {}", text.unwrap_or("no message")))
-    }
 }
 
 impl<E: fmt::Display> From<E> for Refusal {
@@ -54,13 +43,8 @@ impl<E: fmt::Display> From<E> for Refusal {
 
 /// Runs a handler's code, and turns its panic into a refusal.
 pub(super) fn guarded<T>(code: impl FnOnce() -> Result<T, Refusal>) -> Result<T, Refusal> {
-    catch_unwind(AssertUnwindSafe(code)).unwrap_or_else(|payload| Err(Refusal::from_panic(payload)))
-}
-
-/// The same for a reader or a writer.
-pub(super) fn guarded_io<T>(code: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-    catch_unwind(AssertUnwindSafe(code))
-        .unwrap_or_else(|_| Err(io::Error::other("its reader or writer panicked")))
+    catch_panic(code)
+        .unwrap_or_else(|message| Err(Refusal(format!("the handler panicked: {message}"))))
 }
 
 /// The full form of a receive callback, which can answer later, answer on the loop, or stream.
@@ -82,7 +66,7 @@ pub(super) fn guarded_io<T>(code: impl FnOnce() -> io::Result<T>) -> io::Result<
 /// # Ok::<(), blockwire::NetError>(())
 /// ```
 pub trait Handler: Send + Sync + 'static {
-    /// Handles a request on a worker. It may block, or keep `responder` and answer later.
+    /// Handles a request on a handler thread. It may block, or keep `responder` and answer later.
     fn handle(&self, request: Request, responder: Responder);
 
     /// Answers on the event loop, which saves two thread switches. It must never block.
@@ -98,7 +82,7 @@ pub trait Handler: Send + Sync + 'static {
     }
 }
 
-/// Takes the whole body of a large request as it arrives, on a thread that may wait for a disk.
+/// Takes the whole body of a large request as it arrives, on the handler threads.
 /// If the request is cut short or a write fails, it is dropped unfinished.
 ///
 /// ```
@@ -157,26 +141,14 @@ where
     }
 }
 
-/// Which request an answer belongs to.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Ticket {
-    pub peer: ConnectionManagerId,
-    pub request_id: i32,
-    /// The peer's epoch when the request came. An answer from an earlier one is dropped.
-    pub epoch: u64,
-    /// What the request counts against the transit budget until it is answered.
-    pub charge: usize,
-}
+type Deliver = Box<dyn FnOnce(Result<Body, Refusal>) + Send + Sync>;
 
 /// The right to answer one request, from any thread. Dropping it sends an error ack.
-pub struct Responder {
-    shared: Arc<Shared>,
-    ticket: Option<Ticket>,
-}
+pub struct Responder(Option<Deliver>);
 
 impl Responder {
-    pub(super) fn new(shared: Arc<Shared>, ticket: Ticket) -> Self {
-        Self { shared, ticket: Some(ticket) }
+    pub(super) fn new(deliver: impl FnOnce(Result<Body, Refusal>) + Send + Sync + 'static) -> Self {
+        Self(Some(Box::new(deliver)))
     }
 
     /// Sends an ack.
@@ -190,15 +162,15 @@ impl Responder {
     }
 
     fn send(&mut self, answer: Result<Body, Refusal>) {
-        if let Some(ticket) = self.ticket.take() {
-            self.shared.command(Command::Answer(ticket, answer));
+        if let Some(deliver) = self.0.take() {
+            deliver(answer);
         }
     }
 }
 
 impl Drop for Responder {
     fn drop(&mut self) {
-        if self.ticket.is_some() {
+        if self.0.is_some() {
             let cause = if thread::panicking() {
                 "the handler panicked"
             } else {
@@ -211,6 +183,6 @@ impl Drop for Responder {
 
 impl fmt::Debug for Responder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Responder").field(&self.ticket).finish()
+        f.debug_struct("Responder").finish_non_exhaustive()
     }
 }

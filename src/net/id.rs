@@ -1,12 +1,9 @@
 //! The address of a node.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
-use std::str::FromStr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
-
-use super::NetError;
 
 /// The IP and port at which a node listens.
 ///
@@ -52,20 +49,6 @@ impl From<SocketAddr> for ConnectionManagerId {
             ip => ip,
         });
         Self(addr)
-    }
-}
-
-impl FromStr for ConnectionManagerId {
-    type Err = NetError;
-
-    /// Reads `HOST:PORT`. A name with several addresses gives its first IPv4 one, as in Spark.
-    fn from_str(text: &str) -> Result<Self, NetError> {
-        text.to_socket_addrs()
-            .and_then(|addrs| {
-                addrs.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::NotFound.into())
-            })
-            .map(Self::from)
-            .map_err(|cause| NetError::Address { text: text.to_owned(), cause: cause.into() })
     }
 }
 

@@ -1,20 +1,27 @@
 //! Starting, using and stopping the transport.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
 
 use bytes::Bytes;
+use log::error;
 use parking_lot::Mutex;
 
-use super::command::Command;
+use super::command::{Command, Shared};
+use super::endpoint::Endpoint;
 use super::handler::Callback;
-use super::workers::{Workers, is_loop_thread};
 use super::{
     Body, ConnectionManagerId, Handler, MessageSender, MessageStatus, NetConfig, NetError,
-    NetStats, Refusal, Request, event_loop,
+    NetStats, Refusal, Request,
 };
-use crate::wire::Dialect;
+use crate::budget::Budget;
+use crate::buffer::BufferPool;
+use crate::reactor::{EventLoop, TcpOptions};
+use crate::threads::{EngineValue, SHUTDOWN_PATIENCE, Threads, become_loop_thread, is_loop_thread};
+use crate::wire::{Dialect, MessageIds};
 
 /// Sends messages to other nodes, matches their acks to promises, and hands their requests to a
 /// callback. One thread does all its socket work. Dropping it shuts it down.
@@ -33,19 +40,58 @@ use crate::wire::Dialect;
 #[derive(Debug)]
 pub struct ConnectionManager {
     sender: MessageSender,
-    threads: Mutex<Vec<JoinHandle<()>>>,
+    loop_thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl ConnectionManager {
-    /// Listens, and starts the loop and the workers.
+    /// Listens, and starts the loop. The other threads start when there is work for them.
     pub fn start(config: NetConfig) -> Result<Self, NetError> {
+        let threads = Threads::new(config.workers, usize::MAX);
+        let budget = Budget::new(None, config.limits.transit_bytes);
+        let pool = BufferPool::new(budget.requests.clone());
+        Self::start_within(config, budget, pool, threads)
+    }
+
+    pub(crate) fn start_within(
+        config: NetConfig,
+        budget: Arc<Budget>,
+        pool: Arc<BufferPool>,
+        threads: Threads,
+    ) -> Result<Self, NetError> {
         let addr = config.listen;
         if !addr.ip().to_canonical().is_loopback() && config.secret.is_none() && !config.insecure {
             return Err(NetError::Exposed { addr });
         }
-        let (shared, threads) = event_loop::start(config)
-            .map_err(|cause| NetError::Listen { addr, cause: cause.into() })?;
-        Ok(Self { sender: MessageSender::new(shared), threads: Mutex::new(threads) })
+        Self::listen(config, budget, pool, threads)
+            .map_err(|cause| NetError::Listen { addr, cause: cause.into() })
+    }
+
+    fn listen(
+        mut config: NetConfig,
+        budget: Arc<Budget>,
+        pool: Arc<BufferPool>,
+        threads: Threads,
+    ) -> io::Result<Self> {
+        let event_loop = EventLoop::listen(config.listen)?;
+        config.listen = event_loop.local_addr()?;
+        let options = TcpOptions { dead_after: config.stall_timeout, tap: config.tap.clone() };
+        let (spin, engine) = (config.spin, threads.engine.clone());
+        let shared = Shared::new(config, budget, pool, threads, event_loop.mailbox());
+        let sender = MessageSender::new(Arc::clone(&shared));
+        // A late ack for an earlier process on this port must not match one of our requests.
+        let ids = MessageIds::after(fastrand::i32(1..1 << 30));
+        let loop_thread =
+            thread::Builder::new().name("blockwire-loop".to_owned()).spawn(move || {
+                become_loop_thread(move |code| engine.run(code));
+                event_loop
+                    .run(options, spin, |dialler| {
+                        Endpoint::new(shared, dialler, ids, Instant::now())
+                    })
+                    .unwrap_or_else(|cause| {
+                        error!("the event loop cannot poll, and stops: {cause}");
+                    });
+            })?;
+        Ok(Self { sender, loop_thread: Mutex::new(Some(loop_thread)) })
     }
 
     /// The address that peers send to. Under a wildcard listener, this is its loopback address.
@@ -81,7 +127,7 @@ impl ConnectionManager {
         self.send_message_reliably(peer, body).wait()
     }
 
-    /// Has a worker call `callback` for each request. What it returns is the ack: `Ok(())` gives an
+    /// Has a handler thread call `callback` for each request. What it returns is the ack: `Ok(())` gives an
     /// empty one, and an error or a panic gives an error ack.
     ///
     /// Until there is a callback, requests that have a body are refused as [`NetError::Busy`].
@@ -94,12 +140,12 @@ impl ConnectionManager {
 
     /// Like [`on_receive_message`](Self::on_receive_message), with a [`Handler`].
     pub fn set_handler(&self, handler: impl Handler) {
-        self.sender.shared.command(Command::SetHandler(Arc::new(handler)));
+        self.sender.shared.mailbox.send(Command::SetHandler(EngineValue::new(Arc::new(handler))));
     }
 
     /// Speaks `dialect` on the connections that are dialled to `peer` from now on.
     pub fn set_dialect(&self, peer: ConnectionManagerId, dialect: Dialect) {
-        self.sender.shared.command(Command::SetDialect(peer, dialect));
+        self.sender.shared.mailbox.send(Command::SetDialect(peer, dialect));
     }
 
     /// See [`MessageSender::stats`].
@@ -108,12 +154,13 @@ impl ConnectionManager {
     }
 
     /// Fails every open promise with [`NetError::Shutdown`], gives acks that are due a moment to go
-    /// out, and joins every thread. So it waits for handlers that are running.
+    /// out, and ends every thread. A handler, callback, reader or writer that is still blocked after
+    /// 2 s is left behind, and its thread ends when it returns.
     pub fn shutdown(&self) {
-        self.sender.shared.command(Command::Shutdown);
-        if !is_loop_thread() {
-            let threads = std::mem::take(&mut *self.threads.lock());
-            Workers::join(threads);
+        self.sender.shared.mailbox.send(Command::Shutdown);
+        if let Some(loop_thread) = { self.loop_thread.lock().take_if(|_| !is_loop_thread()) } {
+            let _ = loop_thread.join();
+            self.sender.threads().finish(Instant::now() + SHUTDOWN_PATIENCE);
         }
     }
 }

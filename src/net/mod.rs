@@ -1,33 +1,41 @@
 //! Messages between nodes: the [`ConnectionManager`] and what it is made of.
 //!
 //! ```text
-//!  callers ──commands──▶ ┌────────────┐ ──requests, callbacks──▶ workers
-//!     ▲                  │ event loop │ ◀───────answers───────────┘
-//!     └────promises───── └────────────┘ ◀──streamed bodies──▶ I/O threads
+//!  callers ──commands──▶ ┌────────────┐ ◀──requests and answers──▶ handler threads
+//!     ▲                  │ event loop │ ◀─────pieces of files────── disk threads
+//!     └────promises───── └────────────┘ ◀──callbacks and streams──▶ the engine's threads
 //!                           sockets
 //! ```
 //!
 //! The loop alone touches sockets, and it never blocks on anything but `poll`.
 
+mod admission;
 mod body;
+mod calls;
 mod command;
 mod config;
+mod context;
 mod endpoint;
 mod error;
-mod event_loop;
 mod gate;
 mod handler;
 mod id;
-mod listener;
+mod identity;
+mod login;
 mod manager;
+mod pairing;
 mod promise;
+mod read_ahead;
+mod resolve;
 mod sender;
-mod sink;
-mod socket;
-mod spin;
+mod server;
+mod session;
+mod shedding;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod simulation;
+mod spooler;
 mod stats;
-mod tap;
-mod workers;
 
 pub use body::Body;
 pub use config::{Limits, NetConfig};
@@ -39,7 +47,7 @@ pub use manager::ConnectionManager;
 pub(crate) use promise::Resolver;
 pub use promise::{MessageStatus, Promise};
 pub use sender::MessageSender;
-pub(crate) use sink::Lent;
+pub(crate) use sender::{AckUse, Lent};
 pub use stats::NetStats;
-pub use tap::{Link, Tap};
-pub(crate) use workers::{Delegation, Workers};
+
+pub use crate::reactor::{Link, Tap};

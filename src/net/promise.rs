@@ -1,6 +1,5 @@
 //! A result that comes later.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,8 +12,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::NetError;
-use super::spin::spin;
-use super::workers::{is_loop_thread, run_callback};
+use crate::threads::{as_engine_code, catch_panic, is_loop_thread, spin};
 
 /// The promise of a request's ack. It holds the ack's body.
 pub type MessageStatus = Promise<Bytes, NetError>;
@@ -85,7 +83,8 @@ impl<T, E: From<NetError>> Promise<T, E> {
         self.wait_until(Instant::now().checked_add(timeout))
     }
 
-    /// Calls `callback` with the result: on a worker, or right here if it is already settled.
+    /// Calls `callback` with the result: on a thread kept for the engine's code, where it may block,
+    /// or right here if it is already settled.
     ///
     /// ```
     /// # let manager = blockwire::ConnectionManager::start(Default::default())?;
@@ -101,7 +100,11 @@ impl<T, E: From<NetError>> Promise<T, E> {
         T: Send + 'static,
         E: Send + 'static,
     {
-        self.then(move |outcome| run_callback(move || callback(outcome)));
+        if self.is_settled() && !is_loop_thread() {
+            self.then(callback);
+        } else {
+            self.then(as_engine_code(callback));
+        }
     }
 
     /// Like [`on_complete`](Self::on_complete), but `step` runs on the thread that settles the
@@ -187,15 +190,15 @@ impl<V> Slot<V> {
         match mem::replace(&mut *state, State::Open) {
             State::Chained(step) => {
                 drop(state);
-                // The panic hook has reported it, and the loop must carry on.
-                drop(catch_unwind(AssertUnwindSafe(|| step(outcome))));
+                // The step and the waker may be the engine's, and the loop must outlive their panics.
+                let _ = catch_panic(|| step(outcome));
             }
             before => {
                 *state = State::Settled(outcome);
                 drop(state);
                 self.settled.store(true, Ordering::Release);
                 if let State::Awaited(waker) = before {
-                    waker.wake();
+                    let _ = catch_panic(|| waker.wake());
                 }
             }
         }

@@ -1,20 +1,21 @@
 //! The sending side of a connection manager, as a handle.
 
 use std::fmt;
-use std::io::Write;
+use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
-use super::command::{Command, Outbound, Shared};
+use super::command::{AckTarget, Command, Outbound, Shared};
 use super::gate::WhenFull;
-use super::workers::is_loop_thread;
+use super::spooler::Spooler;
 use super::{
-    Body, ConnectionManagerId, Lent, MessageStatus, NetConfig, NetError, NetStats, Promise,
-    Resolver,
+    Body, ConnectionManagerId, MessageStatus, NetConfig, NetError, NetStats, Promise, Resolver,
 };
-use crate::buffer::BufferPool;
+use crate::budget::Budget;
+use crate::threads::{Threads, as_engine_code, is_loop_thread};
 
 /// Sends through a [`ConnectionManager`](super::ConnectionManager). It is cheap to clone and does
 /// not keep the manager running, so a handler may hold one.
@@ -37,7 +38,7 @@ pub struct MessageSender {
 }
 
 impl MessageSender {
-    pub(in crate::net) fn new(shared: Arc<Shared>) -> Self {
+    pub(super) fn new(shared: Arc<Shared>) -> Self {
         Self { ack_timeout: shared.config.ack_timeout, when_full: WhenFull::Wait, shared }
     }
 
@@ -61,7 +62,7 @@ impl MessageSender {
         body: impl Into<Body>,
     ) -> MessageStatus {
         let (resolver, status) = self.promise();
-        self.send_then(peer, body.into(), None, |outcome, _| resolver.settle(outcome));
+        self.send_then(peer, body.into(), AckUse::Held, |outcome, _| resolver.settle(outcome));
         status
     }
 
@@ -76,47 +77,66 @@ impl MessageSender {
     ) -> Promise<W, NetError> {
         let (lent, sink) = Lent::new(sink);
         let (resolver, promise) = self.promise();
-        self.send_then(peer, body.into(), Some(sink), |outcome, _| {
-            resolver.settle(outcome.map(|_| lent.take_back()));
-        });
+        let settle =
+            as_engine_code(|ack: Result<_, _>| resolver.settle(ack.map(|_| lent.take_back())));
+        self.send_then(peer, body.into(), sink, |ack, _| settle(ack));
         promise
     }
 
     /// The manager's counters. They include the effects of every promise that has been settled.
     pub fn stats(&self) -> NetStats {
         let (resolver, published) = self.promise();
-        self.shared.command(Command::PublishStats(resolver));
+        self.shared.mailbox.send(Command::PublishStats(resolver));
         // After shutdown, and on the loop itself, the figures last published have to do.
         let _ = published.wait();
         *self.shared.stats.lock()
     }
 
-    /// `completion` usually runs on the loop, so it must not block.
+    /// `completion` usually runs on the loop, so it must not block. It can make a sender for follow-ups.
     pub(crate) fn send_then(
         &self,
         peer: ConnectionManagerId,
         body: Body,
-        sink: Option<Box<dyn Write + Send>>,
-        completion: impl FnOnce(Result<Bytes, NetError>, &Self) + Send + 'static,
+        ack_use: AckUse,
+        completion: impl FnOnce(Result<Bytes, NetError>, &dyn Fn() -> Self) + Send + 'static,
     ) {
-        let limits = &self.config().limits;
-        let (size, limit) = (body.len(), limits.largest_message());
+        let timeout = self.ack_timeout;
+        let completion = move |ack, shared: &Arc<Shared>| {
+            completion(ack, &|| {
+                Self::new(Arc::clone(shared)).with_ack_timeout(timeout).for_follow_ups()
+            });
+        };
+        let target = match ack_use {
+            AckUse::Held => AckTarget::Caller,
+            AckUse::Incidental => AckTarget::Budget,
+            AckUse::Written(sink) => {
+                AckTarget::Sink(Spooler::new(self.threads().engine.clone(), sink))
+            }
+        };
+        let (size, limit) = (body.len(), self.config().limits.largest_message());
         if size > limit as u64 {
-            return completion(Err(NetError::TooLarge { size, limit }), self);
+            return completion(Err(NetError::TooLarge { size, limit }), &self.shared);
         }
         let must_not_wait = self.when_full == WhenFull::Wait && is_loop_thread();
         let when_full = if must_not_wait { WhenFull::Refuse } else { self.when_full };
-        if let Err(error) = self.shared.gate.enter(size as usize, limits, when_full) {
-            return completion(Err(error), self);
+        if let Err(error) = self.shared.gate.enter(size as usize, when_full) {
+            return completion(Err(error), &self.shared);
         }
         let completion = Box::new(completion);
-        self.shared.command(Command::Send(Outbound {
+        self.shared.mailbox.send(Command::Send(Outbound {
             peer,
             body,
-            timeout: self.ack_timeout,
-            sink,
+            timeout,
+            target,
             completion,
         }));
+    }
+
+    /// Blocks while a request of `size` bytes would have to, except on the loop.
+    pub(crate) fn wait_for_room(&self, size: usize) {
+        if !is_loop_thread() {
+            self.shared.gate.wait_for_room(size);
+        }
     }
 
     /// The same sender for retries and replicas, which neither wait for room nor fail for lack of it.
@@ -124,12 +144,12 @@ impl MessageSender {
         Self { when_full: WhenFull::Exceed, ..self }
     }
 
-    pub(crate) fn ack_timeout(&self) -> Duration {
-        self.ack_timeout
+    pub(crate) fn budget(&self) -> &Arc<Budget> {
+        &self.shared.budget
     }
 
-    pub(crate) fn pool(&self) -> &Arc<BufferPool> {
-        &self.shared.pool
+    pub(crate) fn threads(&self) -> &Threads {
+        &self.shared.threads
     }
 
     pub(crate) fn config(&self) -> &NetConfig {
@@ -142,12 +162,7 @@ impl MessageSender {
 
     /// Runs `job` on the loop after `delay`, so it must not block. Shutdown drops it.
     pub(crate) fn after(&self, delay: Duration, job: impl FnOnce() + Send + 'static) {
-        self.shared.command(Command::After(delay, Box::new(job)));
-    }
-
-    /// Runs `job` on a worker. Shutdown may drop it.
-    pub(crate) fn run_on_worker(&self, job: impl FnOnce() + Send + 'static) {
-        self.shared.command(Command::RunOnWorker(Box::new(job)));
+        self.shared.mailbox.send(Command::After(delay, Box::new(job)));
     }
 }
 
@@ -156,5 +171,39 @@ impl fmt::Debug for MessageSender {
         f.debug_struct("MessageSender")
             .field("listen", &self.config().listen)
             .finish_non_exhaustive()
+    }
+}
+
+/// What the body of an ack is for.
+pub(crate) enum AckUse {
+    /// It is what the caller asked for, and so the caller's memory.
+    Held,
+    /// It should be next to nothing, so a large one counts in the budget.
+    Incidental,
+    Written(Box<dyn Write + Send>),
+}
+
+/// A writer that an ack is streamed to, and that its owner takes back once the ack is whole.
+pub(crate) struct Lent<W>(Arc<Mutex<Option<W>>>);
+
+impl<W: Write + Send + 'static> Lent<W> {
+    pub fn new(writer: W) -> (Self, AckUse) {
+        let shared = Arc::new(Mutex::new(Some(writer)));
+        (Self(Arc::clone(&shared)), AckUse::Written(Box::new(Self(shared))))
+    }
+
+    /// Call this only after success. After a failure, a write may still be in progress.
+    pub fn take_back(self) -> W {
+        self.0.lock().take().expect("only the owner takes it, once")
+    }
+}
+
+impl<W: Write> Write for Lent<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.lock().as_mut().map_or(Ok(0), |writer| writer.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

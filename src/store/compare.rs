@@ -1,53 +1,76 @@
 //! Whether a second put of a name brings the same bytes as the first.
 
-use std::iter;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::disk::SPAN;
-use super::{Content, Found, StoreError};
+use super::reader::Found;
+use super::{Content, StoreError};
 use crate::block::BlockId;
 
-/// Which side of a comparison could not be read.
-pub(super) enum Mismatch {
-    Held(StoreError),
-    New(StoreError),
+/// Reads the block that is held in step with the new bytes.
+pub(super) struct Comparison {
+    /// `None` once it has all been read.
+    held: Option<Found>,
+    unmatched: Bytes,
+    is_same: bool,
 }
 
-pub(super) fn have_same_bytes(id: &BlockId, held: Found, new: Found) -> Result<bool, Mismatch> {
-    if let (
-        Found::Memory(Content::Value { value: held, .. }),
-        Found::Memory(Content::Value { value: new, .. }),
-    ) = (&held, &new)
-        && Arc::ptr_eq(held, new)
-    {
-        return Ok(true);
+impl Comparison {
+    pub fn new(held: Found) -> Self {
+        Self { held: Some(held), unmatched: Bytes::new(), is_same: true }
     }
-    let (mut held, mut new) = (spans(held, id), spans(new, id));
-    let mut is_same = true;
-    loop {
-        let Some(held_span) = held.next().transpose().map_err(Mismatch::Held)? else {
-            return Ok(is_same && new.next().is_none());
-        };
-        // The held block is read to its end even once it differs, in case it is damaged further on.
-        is_same = is_same && new.next().transpose().map_err(Mismatch::New)? == Some(held_span);
+
+    /// `None` if the block that was held turns out to be lost.
+    pub fn of_whole(id: &BlockId, held: Found, new: Found) -> Result<Option<bool>, StoreError> {
+        if let (
+            Found::Memory(Content::Value { value: held, .. }),
+            Found::Memory(Content::Value { value: new, .. }),
+        ) = (&held, &new)
+            && Arc::ptr_eq(held, new)
+        {
+            return Ok(Some(true));
+        }
+        let (mut comparison, mut new) = (Self::new(held), Some(new));
+        let mut fed = Ok(());
+        while fed.is_ok()
+            && comparison.is_same
+            && let Some(bytes) = next_run(&mut new, id)?
+        {
+            fed = comparison.feed(id, &bytes);
+        }
+        match fed.and_then(|()| comparison.finish(id)) {
+            Err(StoreError::Lost { .. }) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    pub fn feed(&mut self, id: &BlockId, mut new: &[u8]) -> Result<(), StoreError> {
+        while self.is_same && !new.is_empty() {
+            if self.unmatched.is_empty() {
+                self.unmatched = next_run(&mut self.held, id)?.unwrap_or_default();
+            }
+            let held = self.unmatched.split_to(new.len().min(self.unmatched.len()));
+            self.is_same = !held.is_empty() && new.split_off(..held.len()) == Some(&held);
+        }
+        Ok(())
+    }
+
+    /// The held block is read to its end even if it differs, in case it is damaged further on.
+    pub fn finish(mut self, id: &BlockId) -> Result<bool, StoreError> {
+        while let Some(more) = next_run(&mut self.held, id)? {
+            self.is_same &= more.is_empty();
+        }
+        Ok(self.is_same && self.unmatched.is_empty())
     }
 }
 
-/// The block's bytes in runs of one length, so that two blocks can be compared run by run.
-fn spans(found: Found, id: &BlockId) -> Box<dyn Iterator<Item = Result<Bytes, StoreError>>> {
-    let content = match found {
-        Found::File(mut reader) => {
-            return Box::new(iter::from_fn(move || reader.next_span().transpose()));
-        }
-        Found::Memory(content) => content,
-    };
-    match content.into_bytes(id) {
-        Ok(bytes) => {
-            let starts = (0..bytes.len()).step_by(SPAN);
-            Box::new(starts.map(move |start| Ok(bytes.slice(start..bytes.len().min(start + SPAN)))))
-        }
-        Err(error) => Box::new(iter::once(Err(error))),
+fn next_run(block: &mut Option<Found>, id: &BlockId) -> Result<Option<Bytes>, StoreError> {
+    if let Some(Found::File(reader)) = block {
+        return reader.next_span();
+    }
+    match block.take() {
+        Some(Found::Memory(content)) => content.into_bytes(id).map(Some),
+        _ => Ok(None),
     }
 }

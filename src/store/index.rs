@@ -2,49 +2,103 @@
 
 use std::sync::Arc;
 
+use super::disk::StoredFile;
 use super::memory::{MemoryStore, Slot};
-use super::{Content, StoreStats, StoredFile, TierStats, ValueType};
+use super::{Content, StoreStats, TierStats, ValueType};
 use crate::block::{BlockId, BlockSelector, BlockStatus, BlockTable, StorageLevel};
+
+/// Hears of every block whose status changes.
+pub(crate) trait Observer: Send + Sync {
+    /// Called under the index lock, so it must only take note.
+    fn changed(&self, id: &BlockId);
+
+    /// Blocks until the changes so far have been passed on, or cannot be.
+    fn flush(&self);
+}
 
 pub(super) struct Index {
     entries: BlockTable<Entry>,
     pub memory: MemoryStore,
+    pub observer: Option<Arc<dyn Observer>>,
     /// Its memory figures are filled in when it is read.
     pub counters: StoreStats,
     last_generation: u64,
 }
 
-/// An entry with neither slot nor file is a put in progress.
 pub(super) struct Entry {
     /// Tells this put from every other of the same name.
     pub generation: u64,
     pub level: StorageLevel,
     pub value_type: Option<ValueType>,
-    pub slot: Option<Slot>,
+    state: State,
+}
+
+enum State {
+    /// A put is in progress, and readers wait for it.
+    Claimed,
+    Memory(Slot),
+    File(Arc<StoredFile>),
+    /// A reader is bringing it back into memory, so others need not.
+    Caching(Arc<StoredFile>),
+    Both(Slot, Arc<StoredFile>),
+}
+
+/// What a removal leaves to be dropped and deleted outside the lock.
+pub(super) struct Removed {
+    pub id: BlockId,
+    pub level: StorageLevel,
     pub file: Option<Arc<StoredFile>>,
-    /// Whether a reader is bringing it back into memory.
-    pub is_being_cached: bool,
+    _content: Option<Content>,
 }
 
 impl Entry {
-    fn is_ready(&self) -> bool {
-        self.slot.is_some() || self.file.is_some()
+    pub fn is_claimed(&self) -> bool {
+        matches!(self.state, State::Claimed)
+    }
+
+    pub fn slot(&self) -> Option<Slot> {
+        match self.state {
+            State::Memory(slot) | State::Both(slot, _) => Some(slot),
+            _ => None,
+        }
+    }
+
+    pub fn file(&self) -> Option<&Arc<StoredFile>> {
+        match &self.state {
+            State::File(file) | State::Caching(file) | State::Both(_, file) => Some(file),
+            _ => None,
+        }
     }
 
     pub fn must_spill(&self) -> bool {
-        self.level.uses_disk() && self.file.is_none()
+        self.level.uses_disk() && self.file().is_none()
+    }
+
+    /// Returns whether that is a change, which it is only for a block that is in a file alone.
+    pub fn set_caching(&mut self, is_caching: bool) -> bool {
+        self.state = match &self.state {
+            State::File(file) if is_caching => State::Caching(Arc::clone(file)),
+            State::Caching(file) if !is_caching => State::File(Arc::clone(file)),
+            _ => return false,
+        };
+        true
+    }
+
+    /// With neither slot nor file it counts as claimed, so the caller must remove it.
+    fn place(&mut self, slot: Option<Slot>, file: Option<Arc<StoredFile>>) {
+        self.state = match (slot, file) {
+            (None, None) => State::Claimed,
+            (Some(slot), None) => State::Memory(slot),
+            (None, Some(file)) => State::File(file),
+            (Some(slot), Some(file)) => State::Both(slot, file),
+        };
     }
 }
 
 impl Index {
-    pub fn new(memory_budget: u64) -> Self {
-        let memory = MemoryStore::new(memory_budget);
-        Self {
-            entries: BlockTable::default(),
-            memory,
-            counters: StoreStats::default(),
-            last_generation: 0,
-        }
+    pub fn new(memory: MemoryStore) -> Self {
+        let (entries, counters) = Default::default();
+        Self { entries, memory, observer: None, counters, last_generation: 0 }
     }
 
     pub fn get(&self, id: &BlockId) -> Option<&Entry> {
@@ -56,7 +110,7 @@ impl Index {
     }
 
     pub fn ready(&self, id: &BlockId) -> Option<&Entry> {
-        self.get(id).filter(|entry| entry.is_ready())
+        self.get(id).filter(|entry| !entry.is_claimed())
     }
 
     /// The entry of this very put, unless it has been removed.
@@ -64,24 +118,24 @@ impl Index {
         self.get_mut(id).filter(|entry| entry.generation == generation)
     }
 
-    pub fn is_pending(&self, id: &BlockId) -> bool {
-        self.get(id).is_some_and(|entry| !entry.is_ready())
+    pub fn is_claimed(&self, id: &BlockId) -> bool {
+        self.get(id).is_some_and(Entry::is_claimed)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&BlockId, &Entry)> {
-        self.entries.iter().filter(|(_, entry)| entry.is_ready())
-    }
-
-    pub fn select(&self, selector: &BlockSelector) -> Vec<BlockId> {
-        let ready = self.entries.select(selector).filter(|(_, entry)| entry.is_ready());
-        ready.map(|(id, _)| id.clone()).collect()
+    pub fn list_shard(&self, shard: usize) -> Vec<(BlockId, BlockStatus)> {
+        let ready = self.entries.shard(shard).filter(|(_, entry)| !entry.is_claimed());
+        ready.map(|(id, entry)| (id.clone(), self.status(entry))).collect()
     }
 
     pub fn status(&self, entry: &Entry) -> BlockStatus {
-        let size = entry.file.as_ref().map(|file| file.len());
+        let size = entry.file().map(|file| file.len());
         let (off_heap, disk) =
             if entry.level.uses_off_heap() { (size, None) } else { (None, size) };
-        BlockStatus { memory: entry.slot.map(|slot| self.memory.peek(slot).size()), off_heap, disk }
+        BlockStatus {
+            memory: entry.slot().map(|slot| self.memory.peek(slot).size()),
+            off_heap,
+            disk,
+        }
     }
 
     pub fn status_of(&self, id: &BlockId) -> BlockStatus {
@@ -98,6 +152,11 @@ impl Index {
         }
     }
 
+    pub fn count_read(&mut self, is_hit: bool) {
+        self.counters.hits += u64::from(is_hit);
+        self.counters.misses += u64::from(!is_hit);
+    }
+
     pub fn next_generation(&mut self) -> u64 {
         self.last_generation += 1;
         self.last_generation
@@ -111,56 +170,97 @@ impl Index {
         value_type: Option<ValueType>,
     ) -> u64 {
         let generation = self.next_generation();
-        let entry =
-            Entry { generation, level, value_type, slot: None, file: None, is_being_cached: false };
+        let entry = Entry { generation, level, value_type, state: State::Claimed };
         self.entries.get_or_insert_with(id, || entry);
         generation
     }
 
-    pub fn attach_content(&mut self, id: &BlockId, content: Content) {
-        if let Some(entry) = self.entries.get_mut(id) {
-            entry.slot = Some(self.memory.insert(id.clone(), content));
-        }
+    /// Call this in place of a reservation that has just been released.
+    pub fn attach_content(&mut self, id: &BlockId, content: Content) -> Option<Slot> {
+        let entry = self.entries.get_mut(id)?;
+        let slot = self.memory.insert(id.clone(), content);
+        entry.place(Some(slot), entry.file().cloned());
+        self.note_change(id);
+        Some(slot)
     }
 
     pub fn attach_file(&mut self, id: &BlockId, file: Arc<StoredFile>) {
         if let Some(entry) = self.entries.get_mut(id) {
             file_tier(&mut self.counters, entry.level).add(file.len());
-            entry.file = Some(file);
+            entry.place(entry.slot(), Some(file));
+            self.note_change(id);
         }
     }
 
     /// Returns the content, to be dropped outside the lock. With no file, the block is forgotten.
-    pub fn detach_content(&mut self, id: &BlockId) -> Option<Content> {
+    pub fn evict(&mut self, id: &BlockId) -> Option<Content> {
         let entry = self.entries.get_mut(id)?;
-        let content = self.memory.remove(entry.slot.take()?);
-        if !entry.is_ready() {
+        let slot = entry.slot()?;
+        entry.place(None, entry.file().cloned());
+        if entry.is_claimed() {
             self.entries.remove(id);
         }
-        Some(content)
+        self.counters.evictions += 1;
+        self.note_change(id);
+        Some(self.free(slot))
     }
 
     /// Returns whether `file` was the block's. With nothing in memory, the block is forgotten.
     pub fn detach_file(&mut self, id: &BlockId, file: &Arc<StoredFile>) -> bool {
-        let Some(entry) = self.entries.get_mut(id) else { return false };
-        if entry.file.take_if(|held| Arc::ptr_eq(held, file)).is_none() {
-            return false;
-        }
+        let has_it = |entry: &&mut Entry| entry.file().is_some_and(|held| Arc::ptr_eq(held, file));
+        let Some(entry) = self.entries.get_mut(id).filter(has_it) else { return false };
         file_tier(&mut self.counters, entry.level).subtract(file.len());
-        if !entry.is_ready() {
+        entry.place(entry.slot(), None);
+        if entry.is_claimed() {
             self.entries.remove(id);
         }
+        self.note_change(id);
         true
     }
 
-    /// Returns what must be dropped or deleted outside the lock.
-    pub fn remove(&mut self, id: &BlockId) -> Option<(Entry, Option<Content>)> {
+    pub fn remove(&mut self, id: &BlockId) -> Option<Removed> {
+        self.take(id).inspect(|_| self.note_change(id))
+    }
+
+    /// Removes a block without a word to the observer, since a claim is about to take its place.
+    pub fn take(&mut self, id: &BlockId) -> Option<Removed> {
         let entry = self.entries.remove(id)?;
-        if let Some(file) = &entry.file {
+        let file = entry.file().cloned();
+        if let Some(file) = &file {
             file_tier(&mut self.counters, entry.level).subtract(file.len());
         }
-        let content = entry.slot.map(|slot| self.memory.remove(slot));
-        Some((entry, content))
+        let _content = entry.slot().map(|slot| self.free(slot));
+        Some(Removed { id: id.clone(), level: entry.level, file, _content })
+    }
+
+    /// Removes up to `most` of the selected blocks. `unseen` starts at its maximum, and is 0 at the end.
+    pub fn remove_some(
+        &mut self,
+        selector: &BlockSelector,
+        unseen: &mut usize,
+        most: usize,
+    ) -> Vec<Removed> {
+        let candidates = self.entries.candidates(selector);
+        let end = candidates.len().min(*unseen);
+        *unseen = end.saturating_sub(most);
+        let ready = candidates[*unseen..end].iter().rev().filter(|id| self.ready(id).is_some());
+        ready.cloned().collect::<Vec<_>>().iter().filter_map(|id| self.remove(id)).collect()
+    }
+
+    fn free(&mut self, slot: Slot) -> Content {
+        let (content, moved) = self.memory.remove(slot);
+        if let Some(entry) = moved.and_then(|id| self.entries.get_mut(id))
+            && let State::Memory(held) | State::Both(held, _) = &mut entry.state
+        {
+            *held = slot;
+        }
+        content
+    }
+
+    fn note_change(&self, id: &BlockId) {
+        if let Some(observer) = &self.observer {
+            observer.changed(id);
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Streaming a block from its file. No byte is handed out before its checksum has been checked.
+//! Reading a block where it lies. No byte of a file is handed out before its checksum has been checked.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -8,13 +8,61 @@ use bytes::{Buf, Bytes};
 use log::warn;
 use rustix::io::Errno;
 
-use super::disk::{DiskStore, SPAN};
-use super::{BlockStore, StoreError, StoredFile};
+use super::catalog::{Catalog, Origin};
+use super::disk::{DiskStore, SPAN, StoredFile};
+use super::index::Index;
+use super::memory::Slot;
+use super::{Content, StoreError};
 use crate::block::{BlockId, StorageLevel};
+
+/// A block, where it was found. Nothing has been read from a file yet.
+pub(crate) enum Found {
+    Memory(Content),
+    File(BlockReader),
+}
+
+impl Found {
+    /// `None` if the name has no block yet. A peer gets a value's file if it has one, which needs no encoding.
+    pub(super) fn of(
+        catalog: &Arc<Catalog>,
+        index: &mut Index,
+        id: &BlockId,
+        origin: Origin,
+    ) -> Result<Option<Self>, StoreError> {
+        let Some(entry) = index.get(id) else { return Ok(None) };
+        let is_usable =
+            |slot| origin == Origin::Caller || matches!(index.memory.peek(slot), Content::Bytes(_));
+        match (entry.slot(), entry.file()) {
+            (Some(slot), file) if file.is_none() || is_usable(slot) => {
+                Ok(Some(Self::in_memory(index, slot, origin)))
+            }
+            (_, file) => {
+                let read = |file| BlockReader::new(catalog, id, entry.level, Arc::clone(file));
+                file.map(|file| read(file).map(Self::File)).transpose()
+            }
+        }
+    }
+
+    /// For a value, that is its own estimate.
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::Memory(content) => content.size(),
+            Self::File(reader) => reader.len(),
+        }
+    }
+
+    pub fn is_value(&self) -> bool {
+        matches!(self, Self::Memory(Content::Value { .. }))
+    }
+
+    pub(super) fn in_memory(index: &mut Index, slot: Slot, origin: Origin) -> Self {
+        Self::Memory(index.memory.share(slot, origin == Origin::Peer))
+    }
+}
 
 /// It opens the file at the first read, so a queued reader holds no descriptor.
 pub(crate) struct BlockReader {
-    store: Arc<BlockStore>,
+    catalog: Arc<Catalog>,
     tier: Arc<DiskStore>,
     id: BlockId,
     level: StorageLevel,
@@ -27,53 +75,39 @@ pub(crate) struct BlockReader {
     is_gone: bool,
 }
 
-impl BlockStore {
-    pub(super) fn reader(
-        self: &Arc<Self>,
+impl BlockReader {
+    pub(super) fn new(
+        catalog: &Arc<Catalog>,
         id: &BlockId,
         level: StorageLevel,
         stored: Arc<StoredFile>,
-    ) -> Result<BlockReader, StoreError> {
-        Ok(BlockReader::new(
-            Arc::clone(self),
-            Arc::clone(self.tier(level)?),
-            id.clone(),
-            level,
-            stored,
-        ))
-    }
-}
-
-impl BlockReader {
-    fn new(
-        store: Arc<BlockStore>,
-        tier: Arc<DiskStore>,
-        id: BlockId,
-        level: StorageLevel,
-        stored: Arc<StoredFile>,
-    ) -> Self {
-        Self {
-            store,
-            tier,
-            id,
+    ) -> Result<Self, StoreError> {
+        Ok(Self {
+            catalog: Arc::clone(catalog),
+            tier: Arc::clone(catalog.tier(level)?),
+            id: id.clone(),
             level,
             stored,
             file: None,
             position: 0,
             leftover: Bytes::new(),
             is_gone: false,
-        }
+        })
     }
 
     /// Another reader of the same file, from the start.
     pub fn reopened(&self) -> Self {
-        Self::new(
-            Arc::clone(&self.store),
-            Arc::clone(&self.tier),
-            self.id.clone(),
-            self.level,
-            Arc::clone(&self.stored),
-        )
+        Self {
+            catalog: Arc::clone(&self.catalog),
+            tier: Arc::clone(&self.tier),
+            id: self.id.clone(),
+            level: self.level,
+            stored: Arc::clone(&self.stored),
+            file: None,
+            position: 0,
+            leftover: Bytes::new(),
+            is_gone: false,
+        }
     }
 
     pub fn len(&self) -> u64 {
@@ -92,7 +126,7 @@ impl BlockReader {
 
     /// Whether it is gone because a later put has taken its name.
     pub fn was_replaced(&self) -> bool {
-        self.is_gone && self.store.index.lock().get(&self.id).is_some()
+        self.is_gone && self.catalog.lock().get(&self.id).is_some()
     }
 
     /// Checks that the file is there, without keeping it open.
@@ -152,7 +186,7 @@ impl BlockReader {
             return StoreError::from_io(&self.tier.segment(&self.id, &self.stored).path, cause);
         }
         let may_vanish = self.level.uses_off_heap() && cause.kind() == NotFound;
-        self.is_gone = !self.store.lose_file(&self.id, self.level, &self.stored) || may_vanish;
+        self.is_gone = !self.catalog.lose_file(&self.id, self.level, &self.stored) || may_vanish;
         let cause = match cause.kind() {
             NotFound => io::Error::new(NotFound, "its file is missing"),
             UnexpectedEof => io::Error::new(UnexpectedEof, "its file is truncated"),

@@ -7,8 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
+use super::StoreError;
+use super::catalog::Catalog;
+use super::claim::Claim;
 use super::disk::{DiskStore, FileWriter, SharedFile};
-use super::{BlockStore, StoreError};
 use crate::block::{BlockId, StorageLevel};
 
 /// What one writer buffers, over all its reducers.
@@ -30,7 +32,7 @@ pub(super) struct FileGroups {
 }
 
 impl FileGroups {
-    fn take(&self, disk: &Arc<DiskStore>, shuffle: u32, reducers: u32) -> FileGroup {
+    fn take(&self, disk: &DiskStore, shuffle: u32, reducers: u32) -> FileGroup {
         let idle = self.idle.lock().entry(shuffle).or_default().pop();
         let mut group = idle.unwrap_or_else(|| FileGroup {
             number: self.made.fetch_add(1, Relaxed),
@@ -73,10 +75,11 @@ impl FileGroups {
 /// # Ok::<(), blockwire::Error>(())
 /// ```
 pub struct ShuffleWriter {
-    store: Arc<BlockStore>,
+    catalog: Arc<Catalog>,
     shuffle: u32,
     outputs: Vec<Output>,
-    group: Option<FileGroup>,
+    /// The files that it appends to, and where they go back to.
+    group: Option<(FileGroup, Arc<FileGroups>)>,
     buffer_size: usize,
     /// After a failed write the output has a hole, so it must not be committed.
     failure: Option<StoreError>,
@@ -88,38 +91,31 @@ struct Output {
     file: FileWriter,
 }
 
-impl BlockStore {
-    pub fn shuffle_writer(
-        self: &Arc<Self>,
+impl ShuffleWriter {
+    pub(super) fn new(
+        catalog: Arc<Catalog>,
+        groups: Option<Arc<FileGroups>>,
         shuffle: u32,
         map: u32,
         reducers: u32,
-    ) -> ShuffleWriter {
-        let group =
-            self.file_groups.as_ref().map(|groups| groups.take(&self.disk, shuffle, reducers));
+    ) -> Self {
+        let disk = catalog.disk();
+        let group = groups.map(|groups| (groups.take(disk, shuffle, reducers), groups));
         let output = |reducer| {
             let id = BlockId::shuffle(shuffle, map, reducer);
-            let mut file = group
-                .as_ref()
-                .map_or_else(|| self.disk.writer(&id), |g| g.files[reducer as usize].appender());
+            let mut file = match &group {
+                Some((group, _)) => FileWriter::appending(disk, &group.files[reducer as usize]),
+                None => FileWriter::aside(disk, &id),
+            };
             file.stays_open = reducers as usize <= OPEN_FILES_PER_WRITER;
             Output { id, buffer: Vec::new(), file }
         };
         let outputs = (0..reducers).map(output).collect();
         let buffer_size =
             (BUFFERED_PER_WRITER / (reducers as usize).max(1)).clamp(4 << 10, 256 << 10);
-        ShuffleWriter {
-            store: Arc::clone(self),
-            shuffle,
-            outputs,
-            group,
-            buffer_size,
-            failure: None,
-        }
+        Self { catalog, shuffle, outputs, group, buffer_size, failure: None }
     }
-}
 
-impl ShuffleWriter {
     /// Appends `bytes` to the block for `reducer`.
     pub fn write(&mut self, reducer: u32, bytes: &[u8]) -> Result<(), StoreError> {
         let reducers = self.outputs.len();
@@ -139,55 +135,47 @@ impl ShuffleWriter {
         self.outputs
             .iter_mut()
             .try_for_each(|output| output.flush().and_then(|()| output.file.prepare_commit()))?;
-        let store = &self.store;
-
-        // Claiming all the names at once keeps two runs of one task from mixing their blocks.
-        let mut index = store.index.lock();
-        store.settled.wait_while(&mut index, |index| {
-            self.outputs.iter().any(|output| index.is_pending(&output.id))
-        });
-        let claim = |output: &Output| {
-            (index.remove(&output.id), index.claim(&output.id, StorageLevel::DISK_ONLY, None))
-        };
-        let claims: Vec<_> = self.outputs.iter().map(claim).collect();
-        drop(index);
-
-        let (mut ids, mut files, mut failure) = (Vec::new(), Vec::new(), None);
-        for (Output { id, file, .. }, (replaced, generation)) in self.outputs.drain(..).zip(claims)
-        {
-            if let Some((entry, _)) = replaced {
-                store.delete_file(&id, &entry);
-            }
-            if failure.is_none() {
-                match file.commit(&id, generation) {
-                    Ok(file) => files.push(file),
-                    Err(error) => failure = Some(error),
-                }
-            }
-            ids.push(id);
-        }
-        if failure.is_some() {
-            for (id, file) in ids.iter().zip(files.drain(..)) {
-                store.disk.delete(id, &file);
-            }
-        }
-
-        let sizes = files.iter().map(|file| file.len()).collect();
-        let mut files = files.into_iter();
-        let mut index = store.index.lock();
-        for id in &ids {
-            let outcome = failure.clone().map_or_else(|| Ok(files.next()), Err);
-            let _returned_below = store.end_put(&mut index, id, outcome);
-        }
-        drop(index);
-        if let Some(observer) = store.observer.get() {
-            observer.flush();
-        }
-        failure.map_or(Ok(sizes), Err)
+        let outputs = self.outputs.drain(..).map(|output| (output.id, output.file));
+        let (ids, writers): (Vec<_>, Vec<_>) = outputs.unzip();
+        let sizes = replace_all(&self.catalog, &ids, writers);
+        let observer = self.catalog.lock().observer.clone();
+        observer.inspect(|observer| observer.flush());
+        sizes
     }
 
     /// Discards what was written. The same as dropping the writer.
     pub fn abort(self) {}
+}
+
+/// Stores all of the blocks or none, and returns their sizes.
+fn replace_all(
+    catalog: &Catalog,
+    ids: &[BlockId],
+    writers: Vec<FileWriter>,
+) -> Result<Vec<u64>, StoreError> {
+    // Claiming all the names at once keeps two runs of one task from mixing their blocks.
+    let mut index = catalog.lock_unclaimed(ids.iter());
+    let replaced: Vec<_> = ids.iter().filter_map(|id| index.take(id)).collect();
+    let claim = |id| Claim::new(catalog, &mut index, id, StorageLevel::DISK_ONLY, None);
+    let claims: Vec<_> = ids.iter().map(claim).collect();
+    drop(index);
+    for removed in replaced {
+        catalog.dispose(removed);
+    }
+
+    let mut files = Vec::new();
+    for ((id, claim), writer) in ids.iter().zip(&claims).zip(writers) {
+        let file = writer.commit(id, claim.generation()).inspect_err(|_| {
+            ids.iter()
+                .zip(&files)
+                .for_each(|(id, file): (_, &Arc<_>)| catalog.disk().delete(id, file));
+        })?;
+        files.push(file);
+    }
+    let mut index = catalog.lock();
+    let publish =
+        |(claim, file): (Claim<'_>, _)| claim.publish_file(&mut index, file).status.size();
+    Ok(claims.into_iter().zip(files).map(publish).collect())
 }
 
 impl Output {
@@ -215,7 +203,7 @@ impl Drop for ShuffleWriter {
     fn drop(&mut self) {
         // The files must be cut back before the next task appends to them.
         self.outputs.clear();
-        if let (Some(group), Some(groups)) = (self.group.take(), &self.store.file_groups) {
+        if let Some((group, groups)) = self.group.take() {
             groups.give_back(self.shuffle, group);
         }
     }

@@ -2,13 +2,13 @@
 
 use std::any::{Any, TypeId, type_name};
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::StoreError;
 use crate::block::BlockId;
+use crate::threads::catch_panic;
 
 /// A value that can be a block. At a deserialized level it stays in memory as it is, and is
 /// encoded only when it spills, replicates or is fetched.
@@ -92,7 +92,7 @@ impl Content {
     pub fn into_bytes(self, id: &BlockId) -> Result<Bytes, StoreError> {
         match self {
             Self::Bytes(bytes) => Ok(bytes),
-            Self::Value { value, .. } => catch_unwind(AssertUnwindSafe(|| value.encode()))
+            Self::Value { value, .. } => catch_panic(move || value.encode())
                 .unwrap_or_else(|_| Err(io::Error::other("its encoder panicked")))
                 .map_err(|cause| StoreError::Encode { id: id.clone(), cause: cause.into() }),
         }

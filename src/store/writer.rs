@@ -1,41 +1,85 @@
-//! Streaming a block to its file.
+//! Storing a block as its bytes come.
 
 use std::io::{self, Read};
 use std::sync::Arc;
 
-use parking_lot::MutexGuard;
-
+use super::catalog::{Catalog, Origin};
+use super::claim::{Attempt, Claim, Stored};
+use super::compare::Comparison;
 use super::disk::FileWriter;
-use super::put::Claim;
-use super::{BlockStore, Found, Prior, StoreError, Stored};
-use crate::block::{BlockId, StorageLevel};
+use super::memory::{Room, cost};
+use super::reader::{BlockReader, Found};
+use super::reservation::Reservation;
+use super::{Content, StoreError};
+use crate::block::{BlockId, BlockStatus, StorageLevel};
+use crate::budget::Permit;
+use crate::buffer::Buffer;
 
-/// A block that is written to its file as it comes. Dropping it unfinished leaves nothing behind.
+/// Its name is claimed only when it is finished, so a slow source keeps no reader waiting.
+/// Dropping it unfinished leaves nothing behind.
 pub(crate) struct BlockWriter {
-    store: Arc<BlockStore>,
+    catalog: Arc<Catalog>,
     id: BlockId,
     level: StorageLevel,
-    file: FileWriter,
+    target: Target,
 }
 
-impl BlockStore {
-    /// Begins a block that goes straight to its file. Its name is claimed only when it is finished,
-    /// so a slow source keeps no reader waiting.
-    pub fn writer(
-        self: &Arc<Self>,
-        id: BlockId,
-        level: StorageLevel,
-    ) -> Result<BlockWriter, StoreError> {
-        let mut file = self.tier(level)?.writer(&id);
-        // A peer can begin any number of these, and must not be able to use up our descriptors.
-        file.stays_open = false;
-        Ok(BlockWriter { file, store: Arc::clone(self), id, level })
-    }
+enum Target {
+    File(FileWriter),
+    /// Room is made in step with the bytes, so a put that is cut short has evicted little.
+    Memory {
+        buffer: Buffer,
+        reservation: Reservation,
+        _arriving: Permit,
+    },
+    /// The name holds a block already, and these bytes may go nowhere but memory.
+    Held(Comparison, BlockStatus),
 }
 
 impl BlockWriter {
-    pub fn write(&mut self, bytes: &[u8]) -> Result<(), StoreError> {
-        self.file.write(bytes)
+    pub(super) fn to_file(
+        catalog: &Arc<Catalog>,
+        id: BlockId,
+        level: StorageLevel,
+        origin: Origin,
+    ) -> Result<Self, StoreError> {
+        let target = Target::File(file_for(catalog, &id, level, origin)?);
+        Ok(Self { catalog: Arc::clone(catalog), id, level, target })
+    }
+
+    /// For a peer's block of `size` bytes. This never blocks.
+    pub(super) fn of_size(
+        catalog: &Arc<Catalog>,
+        id: BlockId,
+        level: StorageLevel,
+        size: usize,
+    ) -> Result<Self, StoreError> {
+        let target = match level.uses_memory().then(|| memory_for(catalog, &id, size)) {
+            Some(Ok(target @ Target::Memory { .. })) => target,
+            Some(held_or_refused) if !level.uses_disk() => held_or_refused?,
+            _ => return Self::to_file(catalog, id, level, Origin::Peer),
+        };
+        Ok(Self { catalog: Arc::clone(catalog), id, level, target })
+    }
+
+    pub fn write(&mut self, mut bytes: &[u8]) -> Result<(), StoreError> {
+        let Self { catalog, id, level, target } = self;
+        match target {
+            Target::File(file) => file.write(bytes),
+            Target::Held(comparison, _) => comparison.feed(id, bytes).map_err(retry_if_lost),
+            Target::Memory { buffer, reservation, .. } => {
+                let size = buffer.as_ref().len() + bytes.len();
+                if reservation.grow_to(id, cost(id, size as u64), *level)? {
+                    buffer.fill_from(&mut bytes);
+                    return Ok(());
+                }
+                let mut file = file_for(catalog, id, *level, Origin::Peer)?;
+                file.write(buffer.as_ref())?;
+                file.write(bytes)?;
+                *target = Target::File(file);
+                Ok(())
+            }
+        }
     }
 
     pub fn write_from(&mut self, mut source: impl Read) -> Result<(), StoreError> {
@@ -53,16 +97,71 @@ impl BlockWriter {
     }
 
     pub fn finish(self) -> Result<Stored, StoreError> {
-        let Self { store, id, level, file } = self;
-        let new_bytes =
-            || Ok(Found::File(store.reader(&id, level, Arc::new(file.written_so_far()))?));
-        let mut index = match store.lock_if_vacant(&id, level, new_bytes)? {
-            Claim::Vacant(index) => index,
-            Claim::Held(stored) => return Ok(stored),
-        };
-        let generation = index.claim(&id, level, None);
-        let outcome = MutexGuard::unlocked(&mut index, || file.commit(&id, generation));
-        let status = store.end_put(&mut index, &id, outcome.map(Some))?;
-        Ok(Stored { prior: Prior::Absent, status, displaced: Vec::new() })
+        let Self { ref catalog, ref id, level, target } = self;
+        match target {
+            Target::Held(comparison, status) => {
+                Ok(Stored::already(comparison.finish(id).map_err(retry_if_lost)?, status))
+            }
+            Target::Memory { buffer, reservation, .. } => {
+                let content = Content::Bytes(buffer.freeze());
+                match Claim::attempt(catalog, id, level, None, || {
+                    Ok(Found::Memory(content.clone()))
+                })? {
+                    Attempt::Claimed(claim) => Ok(claim.publish_content(content, reservation)),
+                    Attempt::Held(stored) => Ok(stored),
+                }
+            }
+            Target::File(file) => {
+                let written = || {
+                    BlockReader::new(catalog, id, level, Arc::new(file.written_so_far()))
+                        .map(Found::File)
+                };
+                match Claim::attempt(catalog, id, level, None, written)? {
+                    Attempt::Claimed(claim) => {
+                        let file = file.commit(id, claim.generation())?;
+                        Ok(claim.publish_file(&mut catalog.lock(), file))
+                    }
+                    Attempt::Held(stored) => Ok(stored),
+                }
+            }
+        }
+    }
+}
+
+fn file_for(
+    catalog: &Catalog,
+    id: &BlockId,
+    level: StorageLevel,
+    origin: Origin,
+) -> Result<FileWriter, StoreError> {
+    catalog.allow_another_file(origin)?;
+    let mut file = FileWriter::aside(catalog.tier(level)?, id);
+    // A peer can begin any number of these, and must not be able to use up our descriptors.
+    file.stays_open = false;
+    Ok(file)
+}
+
+fn memory_for(catalog: &Arc<Catalog>, id: &BlockId, size: usize) -> Result<Target, StoreError> {
+    let (mut index, cost) = (catalog.lock(), cost(id, size as u64));
+    if let Some(held) = Found::of(catalog, &mut index, id, Origin::Peer)? {
+        return Ok(Target::Held(Comparison::new(held), index.status_of(id)));
+    } else if let Room::Impossible(error) = index.memory.room_for(id, cost, cost) {
+        return Err(error);
+    }
+    drop(index);
+    let Some(_arriving) = catalog.arriving.try_take(cost as usize) else {
+        catalog.budget.note_shortage();
+        return Err(StoreError::Busy { id: id.clone() });
+    };
+    // A pooled buffer would be resident in full before room had been made for it.
+    let buffer = catalog.pool.take(size, size <= 1 << 20);
+    Ok(Target::Memory { buffer, reservation: Reservation::new(catalog, Origin::Peer), _arriving })
+}
+
+/// The new bytes have not been kept, so only another try can replace a block that is lost.
+fn retry_if_lost(error: StoreError) -> StoreError {
+    match error {
+        StoreError::Lost { id, .. } => StoreError::Busy { id },
+        other => other,
     }
 }

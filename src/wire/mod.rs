@@ -28,7 +28,6 @@ mod outcome;
 mod reassembler;
 mod record;
 pub mod sasl;
-mod staging;
 mod utf16;
 
 pub use deframer::{Deframer, Piece};
@@ -36,7 +35,7 @@ pub use dialect::{Dialect, UnknownDialect};
 pub use header::{ChunkHeader, Envelope, FrameError, MAX_MESSAGE_SIZE, MessageIds};
 pub use inbox::{Inbox, Message};
 pub use outbox::Outbox;
-pub(crate) use outbox::Parts;
+pub(crate) use outbox::{Parts, QueuedAcks};
 pub use outcome::{Absence, BUSY, PutResult};
 pub use reassembler::Reassembler;
 pub use record::{Record, RecordError, RecordHead, RecordKind, decode_records, encode_records};

@@ -7,8 +7,8 @@ use std::net::SocketAddr;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::staging::Staging;
 use super::{ChunkHeader, Dialect, Envelope, MAX_MESSAGE_SIZE};
+use crate::buffer::SendQueue;
 
 /// The buffers of one body. Most bodies are a record's head and its data.
 pub(crate) type Parts = SmallVec<[Bytes; 2]>;
@@ -26,43 +26,73 @@ const LOW_WATER: usize = 512 << 10;
 pub struct Outbox {
     dialect: Dialect,
     sender: SocketAddr,
-    staging: Staging,
+    staged: SendQueue,
     handshakes: VecDeque<Outgoing>,
     /// Messages that go as one chunk.
     short: VecDeque<Outgoing>,
     /// Longer and streamed messages that are under way.
     open: VecDeque<Outgoing>,
-    /// The rest of those, by [`Outgoing::size_class`].
-    waiting: BTreeMap<u32, VecDeque<Outgoing>>,
+    /// The rest of those.
+    waiting: BTreeMap<Class, VecDeque<Outgoing>>,
     held: bool,
     advanced: Vec<i32>,
-    ack_count: usize,
-    ack_bytes: usize,
-    /// What has moved from `ack_bytes` into `staging`, which holds it until it is all written.
-    staged_ack_bytes: usize,
+    acks: QueuedAcks,
+    /// The part of `acks` that ends once `staged` has all been written.
+    staged_acks: QueuedAcks,
+}
+
+/// The acks that have not been written yet.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct QueuedAcks {
+    pub count: usize,
+    pub bytes: usize,
+    /// The sum of the weights that they were queued with.
+    pub weight: usize,
+}
+
+/// Messages of one class wait for each other: those of about one size, and streamed or not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Class {
+    log_size: u8,
+    is_streamed: bool,
 }
 
 #[derive(Debug)]
 struct Outgoing {
     envelope: Envelope,
     size: usize,
+    weight: usize,
     /// Bytes not yet cut into chunks.
     unsent: usize,
     /// Those of them that are at hand, last part first.
     ready: Parts,
     ready_len: usize,
-    is_streamed: bool,
-    asked_for_more: bool,
+    /// `None` if no message waits for this one.
+    class: Option<Class>,
+}
+
+impl QueuedAcks {
+    /// Counts `bytes` of `message`, and the message itself if they are its last.
+    fn add(&mut self, message: &Outgoing, bytes: usize) {
+        if message.envelope.is_ack() {
+            self.bytes += bytes;
+            if bytes == message.unsent {
+                self.count += 1;
+                self.weight += message.weight;
+            }
+        }
+    }
+
+    fn subtract(&mut self, gone: Self) {
+        self.count -= gone.count;
+        self.bytes -= gone.bytes;
+        self.weight -= gone.weight;
+    }
 }
 
 impl Outgoing {
-    fn size_class(&self) -> u32 {
-        self.size.max(CHUNK_SIZE).ilog2()
-    }
-
     fn supply(&mut self, mut parts: Parts) {
         self.ready_len += parts.iter().map(Bytes::len).sum::<usize>();
-        self.asked_for_more = false;
         parts.reverse();
         if !self.ready.is_empty() {
             parts.append(&mut self.ready);
@@ -82,16 +112,15 @@ impl Outbox {
         Self {
             dialect,
             sender,
-            staging: Staging::default(),
+            staged: SendQueue::default(),
             handshakes: VecDeque::new(),
             short: VecDeque::new(),
             open: VecDeque::new(),
             waiting: BTreeMap::new(),
             held: false,
             advanced: Vec::new(),
-            ack_count: 0,
-            ack_bytes: 0,
-            staged_ack_bytes: 0,
+            acks: QueuedAcks::default(),
+            staged_acks: QueuedAcks::default(),
         }
     }
 
@@ -102,7 +131,7 @@ impl Outbox {
 
     /// Whether everything has been written.
     pub fn is_empty(&self) -> bool {
-        self.staging.len() == 0
+        self.staged.is_empty()
             && self.handshakes.is_empty()
             && self.short.is_empty()
             && self.open.is_empty()
@@ -114,67 +143,59 @@ impl Outbox {
     /// If the body is longer than [`MAX_MESSAGE_SIZE`].
     pub fn push(&mut self, envelope: Envelope, parts: impl IntoIterator<Item = Bytes>) {
         let parts: Parts = parts.into_iter().collect();
-        self.push_start(envelope, parts.iter().map(Bytes::len).sum(), parts);
+        self.push_start(envelope, parts.iter().map(Bytes::len).sum(), parts, 0);
     }
 
     /// Writes once, and returns how many bytes went. 0 means that nothing is ready to go.
     pub fn write_to(&mut self, out: &mut impl Write) -> io::Result<usize> {
-        if self.staging.len() == 0 {
+        self.poll_transmit().map_or(Ok(0), |queue| queue.write_to(out))
+    }
+
+    /// Whether [`poll_transmit`](Self::poll_transmit) would give anything.
+    pub(crate) fn is_ready(&self) -> bool {
+        let has_data = || !self.short.is_empty() || self.open.iter().any(|m| m.ready_len > 0);
+        !self.staged.is_empty() || !self.handshakes.is_empty() || (!self.held && has_data())
+    }
+
+    pub(crate) fn poll_transmit(&mut self) -> Option<&mut SendQueue> {
+        if self.staged.is_empty() {
+            self.acks.subtract(std::mem::take(&mut self.staged_acks));
             self.stage();
         }
-        if self.staging.len() == 0 {
-            return Ok(0);
-        }
-        let written = self.staging.write_to(out)?;
-        if self.staging.len() == 0 {
-            self.staged_ack_bytes = 0;
-        }
-        if written == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(written) }
+        (!self.staged.is_empty()).then_some(&mut self.staged)
     }
 
     /// Queues a body of `size` bytes that begins with `parts`. The rest is [supplied](Self::supply).
-    pub(crate) fn push_start(&mut self, envelope: Envelope, size: usize, parts: Parts) {
+    pub(crate) fn push_start(
+        &mut self,
+        envelope: Envelope,
+        size: usize,
+        parts: Parts,
+        weight: usize,
+    ) {
         assert!(size <= MAX_MESSAGE_SIZE, "a message of {size} bytes does not fit in a header");
-        let (ready, ready_len) = (Parts::new(), 0);
-        let mut message = Outgoing {
-            envelope,
-            size,
-            unsent: size,
-            ready,
-            ready_len,
-            is_streamed: false,
-            asked_for_more: false,
-        };
+        let ready = Parts::new();
+        let mut message =
+            Outgoing { envelope, size, weight, unsent: size, ready, ready_len: 0, class: None };
         message.supply(parts);
-        message.is_streamed = message.ready_len < size;
-        if envelope.is_ack() {
-            self.ack_count += 1;
-            self.ack_bytes += size;
-        }
+        self.acks.add(&message, size);
         if envelope.security {
             self.handshakes.push_back(message);
         } else if message.next_chunk_size() == size {
             self.short.push_back(message);
         } else {
-            let class = message.size_class();
+            let log_size = size.max(CHUNK_SIZE).ilog2() as u8;
+            let class =
+                *message.class.insert(Class { log_size, is_streamed: message.ready_len < size });
             self.waiting.entry(class).or_default().push_back(message);
             self.open_next(class);
         }
     }
 
-    /// A streamed message that is running low. It is not named again until it has been supplied.
-    pub(crate) fn poll_demand(&mut self) -> Option<i32> {
-        let is_low = |m: &&mut Outgoing| !m.asked_for_more && m.ready_len < m.unsent.min(LOW_WATER);
-        let message = self.open.iter_mut().find(is_low)?;
-        message.asked_for_more = true;
-        Some(message.envelope.id)
-    }
-
-    /// What streamed messages have at hand or have asked for, if each supply is up to `piece_size`.
-    pub(crate) fn read_ahead_bytes(&self, piece_size: usize) -> usize {
-        let held =
-            |m: &Outgoing| (m.ready_len + usize::from(m.asked_for_more) * piece_size).min(m.unsent);
-        self.open.iter().filter(|m| m.is_streamed).map(held).sum()
+    /// The streamed messages that should be supplied, in the order of their turns.
+    pub(crate) fn running_low(&self) -> impl Iterator<Item = i32> {
+        let is_low = |m: &&Outgoing| !self.held && m.ready_len < m.unsent.min(LOW_WATER);
+        self.open.iter().filter(is_low).map(|m| m.envelope.id)
     }
 
     pub(crate) fn supply(&mut self, id: i32, parts: Parts) {
@@ -183,12 +204,23 @@ impl Outbox {
         }
     }
 
+    /// Stops others from waiting for a streamed message whose supply is stuck. Two take its place,
+    /// so that a long run of stuck ones is soon passed.
+    pub(crate) fn pass_over(&mut self, id: i32) {
+        let message = self.open.iter_mut().find(|m| m.envelope.id == id);
+        if let Some(waiting) = message.and_then(|m| self.waiting.get_mut(&m.class.take()?)) {
+            self.open.extend(waiting.drain(..waiting.len().min(2)));
+        }
+    }
+
     /// Gives up a streamed message. Returns whether part of it has gone out.
     pub(crate) fn abandon(&mut self, id: i32) -> bool {
         let position = self.open.iter().position(|m| m.envelope.id == id);
         let Some(message) = position.and_then(|at| self.open.remove(at)) else { return false };
-        self.count_as_gone(&message, message.unsent, true);
-        self.open_next(message.size_class());
+        let mut rest = QueuedAcks::default();
+        rest.add(&message, message.unsent);
+        self.acks.subtract(rest);
+        message.class.inspect(|&class| self.open_next(class));
         message.unsent < message.size
     }
 
@@ -204,31 +236,37 @@ impl Outbox {
         self.held = held;
     }
 
-    /// Whether bytes are waiting for the socket to take them.
-    pub(crate) fn is_mid_write(&self) -> bool {
-        self.staging.len() > 0
-    }
-
     /// The long requests that have had a turn since the last call.
     pub(crate) fn drain_advanced(&mut self) -> impl Iterator<Item = i32> {
         self.advanced.drain(..)
     }
 
-    /// The number of queued acks, and their unsent bytes.
-    pub(crate) fn queued_acks(&self) -> (usize, usize) {
-        (self.ack_count, self.ack_bytes + self.staged_ack_bytes)
+    pub(crate) fn queued_acks(&self) -> QueuedAcks {
+        let mut acks = self.acks;
+        if self.staged.is_empty() {
+            acks.subtract(self.staged_acks);
+        }
+        acks
     }
 
-    /// Frees the buffers that a burst left behind.
+    /// The memory that its queues keep while they are empty.
+    pub(crate) fn capacity(&self) -> usize {
+        let queues = self.waiting.values().chain([&self.handshakes, &self.short, &self.open]);
+        self.staged.capacity()
+            + queues.map(VecDeque::capacity).sum::<usize>() * size_of::<Outgoing>()
+    }
+
+    /// Frees that memory, unless it is in use.
     pub(crate) fn trim(&mut self) {
         if self.is_empty() {
-            *self = Self { held: self.held, ..Self::new(self.dialect, self.sender) };
+            let advanced = std::mem::take(&mut self.advanced);
+            *self = Self { held: self.held, advanced, ..Self::new(self.dialect, self.sender) };
         }
     }
 
-    fn open_next(&mut self, class: u32) {
-        let width = ((4 << 20) >> class).max(2);
-        if self.open.iter().filter(|m| m.size_class() == class).count() < width {
+    fn open_next(&mut self, class: Class) {
+        let width = ((4 << 20) >> class.log_size).max(2);
+        if self.open.iter().filter(|m| m.class == Some(class)).count() < width {
             self.open.extend(self.waiting.get_mut(&class).and_then(VecDeque::pop_front));
         }
     }
@@ -241,15 +279,15 @@ impl Outbox {
         if self.held {
             return;
         }
-        while !self.staging.is_full()
+        while !self.staged.is_full()
             && let Some(mut message) = self.short.pop_front()
         {
             self.stage_chunk(message.size, &mut message);
         }
-        let enough = self.staging.len() + 2 * CHUNK_SIZE;
+        let enough = self.staged.len() + 2 * CHUNK_SIZE;
         while let Some(position) = self.open.iter().position(|m| m.ready_len > 0) {
             self.stage_turn_of(position);
-            if self.staging.len() >= enough || self.staging.is_full() {
+            if self.staged.len() >= enough || self.staged.is_full() {
                 break;
             }
         }
@@ -261,20 +299,22 @@ impl Outbox {
         if !message.envelope.is_ack() {
             self.advanced.push(message.envelope.id);
         }
-        match message.unsent {
-            0 => self.open_next(message.size_class()),
-            _ => self.open.push_back(message),
+        if message.unsent > 0 {
+            self.open.push_back(message);
+        } else if let Some(class) = message.class {
+            self.open_next(class);
         }
     }
 
     fn stage_chunk(&mut self, chunk_size: usize, message: &mut Outgoing) {
-        self.staging.push_header(&ChunkHeader {
+        let header = ChunkHeader {
             dialect: self.dialect,
             envelope: message.envelope,
             total_size: message.size,
             chunk_size,
             sender: self.sender,
-        });
+        };
+        self.staged.push_with(|bytes| header.encode(bytes));
         let mut wanted = chunk_size;
         while wanted > 0
             && let Some(mut part) = message.ready.pop()
@@ -283,20 +323,10 @@ impl Outbox {
                 message.ready.push(part.split_off(wanted));
             }
             wanted -= part.len();
-            self.staging.push_payload(part);
+            self.staged.push(part);
         }
+        self.staged_acks.add(message, chunk_size);
         message.ready_len -= chunk_size;
         message.unsent -= chunk_size;
-        self.count_as_gone(message, chunk_size, message.unsent == 0);
-        if message.envelope.is_ack() {
-            self.staged_ack_bytes += chunk_size;
-        }
-    }
-
-    fn count_as_gone(&mut self, message: &Outgoing, bytes: usize, finished: bool) {
-        if message.envelope.is_ack() {
-            self.ack_bytes -= bytes;
-            self.ack_count -= usize::from(finished);
-        }
     }
 }

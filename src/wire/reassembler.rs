@@ -77,6 +77,11 @@ impl<T> Reassembler<T> {
     }
 
     /// What is kept for message `id`.
+    pub fn get(&self, id: i32) -> Option<&T> {
+        self.unfinished.get(&id)
+    }
+
+    /// The same, to change.
     pub fn get_mut(&mut self, id: i32) -> Option<&mut T> {
         self.unfinished.get_mut(&id)
     }

@@ -32,7 +32,7 @@ async fn a_promise_can_be_waited_for_with_a_timeout_awaited_or_given_a_callback(
     assert_eq!(timed.wait_timeout(Duration::MAX).unwrap().unwrap(), "1");
     assert_eq!(
         hear.recv_timeout(PATIENCE).unwrap(),
-        ("3".into(), Some("blockwire-work".to_owned()))
+        ("3".into(), Some("blockwire-user".to_owned()))
     );
     answering.join().unwrap();
 }

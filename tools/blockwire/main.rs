@@ -7,6 +7,7 @@ mod daemon;
 mod decode;
 mod files;
 mod get;
+mod heap;
 mod interrupt;
 mod master;
 mod options;

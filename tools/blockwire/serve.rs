@@ -22,7 +22,8 @@ pub struct Args {
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_NODE, value_parser = parse_listen)]
     listen: SocketAddr,
 
-    /// Memory for blocks, such as 512m or 8g [default: 0.6 of what the process may use]
+    /// Memory for blocks, such as 512m or 8g. The process stays within 1.25 times this and 64 MiB
+    /// [default: up to 0.6 of what the process may use]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<u64>,
 
@@ -61,6 +62,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     config.net.dialect = args.dialect;
     config.master = args.master.map(Master::Remote);
     config.store.memory = args.memory;
+    config.store.trim_heap = Some(crate::heap::trim);
     config.store.disk_quota = args.disk_quota;
     config.store.off_heap_dir = args.off_heap_dir;
     if !args.local_dir.is_empty() {

@@ -4,16 +4,19 @@ use bytes::Bytes;
 use foldhash::HashMap;
 
 use super::get::absent_or_failed;
-use super::{BatchResults, Exchange};
+use super::retry::Exchange;
 use crate::block::BlockId;
 use crate::manager::Error;
 use crate::manager::protocol::unpinned;
-use crate::net::{Body, ConnectionManagerId, NetError, Resolver};
+use crate::net::{AckUse, Body, ConnectionManagerId, NetError, Resolver};
 use crate::wire::{Absence, Record, RecordHead, RecordKind, decode_records};
 
 /// Few enough that reading one reply does not hold the loop up.
 const BLOCKS_PER_REQUEST: usize = 2048;
 const COPIED_BELOW: usize = 16 << 10;
+
+/// One result for each block asked for, in the same order. `None` is a block that the node lacks.
+pub(in crate::manager) type BatchResults = Vec<Result<Option<Bytes>, Error>>;
 
 /// One request is out at a time: in dialect 1.0, a failure ends those beside it too.
 pub(super) struct BatchGet {
@@ -42,7 +45,7 @@ impl BatchGet {
                 Ok(Record { kind: RecordKind::Got, id, data }) => {
                     match unmatched.next_if(|&at| self.ids[at] == id) {
                         Some(at) => self.results[at] = Ok(Some(own(data))),
-                        None => drop(others.insert(id, data)),
+                        None => _ = others.insert(id, data),
                     }
                 }
                 Ok(_) => {}
@@ -87,13 +90,13 @@ impl BatchGet {
 }
 
 impl Exchange for BatchGet {
-    fn request(&self) -> Body {
+    fn request(&mut self) -> Result<(Body, AckUse), NetError> {
         let mut body = Vec::new();
         for &at in self.groups.last().into_iter().flatten() {
             RecordHead { kind: RecordKind::Get, id: self.ids[at].clone(), data_len: 0 }
                 .encode(&mut body);
         }
-        body.into()
+        Ok((body.into(), AckUse::Held))
     }
 
     fn finish(mut self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {

@@ -3,10 +3,10 @@
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
-use super::Exchange;
+use super::retry::Exchange;
 use crate::manager::Error;
 use crate::manager::protocol::NodeCall;
-use crate::net::{Body, ConnectionManagerId, NetError, Resolver};
+use crate::net::{AckUse, Body, ConnectionManagerId, NetError, Resolver};
 use crate::wire::control;
 
 pub(super) struct Control<T> {
@@ -15,8 +15,8 @@ pub(super) struct Control<T> {
 }
 
 impl<T: DeserializeOwned + Send + 'static> Exchange for Control<T> {
-    fn request(&self) -> Body {
-        control::encode(&self.call).into()
+    fn request(&mut self) -> Result<(Body, AckUse), NetError> {
+        Ok((control::encode(&self.call).into(), AckUse::Incidental))
     }
 
     fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {

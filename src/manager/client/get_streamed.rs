@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::Exchange;
 use super::get::absent_or_failed;
+use super::retry::{Exchange, open_stream};
 use crate::block::BlockId;
 use crate::manager::Error;
 use crate::manager::protocol::record_body;
-use crate::net::{Body, ConnectionManagerId, Lent, NetError, Resolver};
+use crate::net::{AckUse, Body, ConnectionManagerId, Lent, NetError, Resolver};
 use crate::wire::{RecordError, RecordHead, RecordKind};
 
 pub(super) struct StreamedGet<W, F> {
@@ -30,22 +30,19 @@ pub(super) struct GotWriter<W> {
     has_begun: bool,
 }
 
-impl<W: Write + Send + 'static, F: Fn() -> W + Send + Sync + 'static> Exchange
+impl<W: Write + Send + 'static, F: Fn() -> io::Result<W> + Send + Sync + 'static> Exchange
     for StreamedGet<W, F>
 {
-    fn request(&self) -> Body {
-        record_body(RecordKind::Get, &self.id, Body::default())
+    fn request(&mut self) -> Result<(Body, AckUse), NetError> {
+        let inner = open_stream(&*self.open).map_err(NetError::Sink)?;
+        let (lent, sink) =
+            Lent::new(GotWriter { id: self.id.clone(), inner, left: None, has_begun: false });
+        self.writer = Some(lent);
+        Ok((record_body(RecordKind::Get, &self.id, Body::default()), sink))
     }
 
-    fn sink(&mut self) -> Option<Box<dyn Write + Send>> {
-        let (lent, sink) = Lent::new(GotWriter {
-            id: self.id.clone(),
-            inner: (self.open)(),
-            left: None,
-            has_begun: false,
-        });
-        self.writer = Some(lent);
-        Some(sink)
+    fn has_engine_code(&self) -> bool {
+        true
     }
 
     fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {

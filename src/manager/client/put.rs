@@ -1,12 +1,14 @@
 //! Putting a block to another node.
 
+use std::io;
+
 use bytes::Bytes;
 
-use super::Exchange;
+use super::retry::{Exchange, open_stream};
 use crate::block::{BlockId, StorageLevel};
 use crate::manager::Error;
 use crate::manager::protocol::record_body;
-use crate::net::{Body, ConnectionManagerId, NetError, Resolver};
+use crate::net::{AckUse, Body, ConnectionManagerId, NetError, Resolver};
 use crate::wire::{PutResult, RecordKind, decode_records};
 
 /// What a node says of a put that it accepted. Spark says nothing, which reads as all being well.
@@ -22,13 +24,19 @@ pub struct PutReceipt {
 pub(super) struct Put<F> {
     pub id: BlockId,
     pub data: F,
+    pub has_engine_code: bool,
     pub level: StorageLevel,
     pub resolver: Resolver<PutReceipt, Error>,
 }
 
-impl<F: Fn() -> Body + Send + 'static> Exchange for Put<F> {
-    fn request(&self) -> Body {
-        record_body(RecordKind::Put(self.level.into()), &self.id, (self.data)())
+impl<F: Fn() -> io::Result<Body> + Send + 'static> Exchange for Put<F> {
+    fn request(&mut self) -> Result<(Body, AckUse), NetError> {
+        let data = open_stream(&self.data).map_err(NetError::Body)?;
+        Ok((record_body(RecordKind::Put(self.level.into()), &self.id, data), AckUse::Incidental))
+    }
+
+    fn has_engine_code(&self) -> bool {
+        self.has_engine_code
     }
 
     fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {

@@ -1,20 +1,22 @@
 //! Sending a request again. Every block request is safe to repeat, since the first write wins.
 
-use std::io::Write;
+use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::BlockClient;
-use crate::net::{Body, ConnectionManagerId, NetError};
+use crate::net::{AckUse, Body, ConnectionManagerId, MessageSender, NetError};
+use crate::threads::{as_engine_code, catch_panic, run_engine_code};
 
-/// A request, and what to make of its ack. Both methods may run on the loop.
+/// A request, and what to make of its ack.
 pub(super) trait Exchange: Sized + Send + 'static {
-    fn request(&self) -> Body;
+    /// Called for each attempt.
+    fn request(&mut self) -> Result<(Body, AckUse), NetError>;
 
-    /// Where this attempt's ack is to be written, if it is not to be held.
-    fn sink(&mut self) -> Option<Box<dyn Write + Send>> {
-        None
+    /// If not, its methods may run on the loop.
+    fn has_engine_code(&self) -> bool {
+        false
     }
 
     /// Returns itself if it has another request to make.
@@ -38,7 +40,7 @@ impl Tries {
     /// How long to wait before the next try, if there is to be one. A timeout has waited enough.
     fn after(&mut self, error: &NetError, patience: Patience) -> Option<Duration> {
         match error {
-            NetError::Connect { cause, .. } if cause.kind() == std::io::ErrorKind::TimedOut => None,
+            NetError::Connect { cause, .. } if cause.kind() == io::ErrorKind::TimedOut => None,
             NetError::Connect { .. } | NetError::ConnectionLost { .. }
                 if self.reconnects < patience.reconnects =>
             {
@@ -59,25 +61,68 @@ impl Tries {
     }
 }
 
-impl BlockClient {
-    pub(super) fn run(&self, peer: ConnectionManagerId, exchange: impl Exchange) {
-        self.attempt(peer, exchange, Tries::default());
+/// An exchange with a peer, from its first try to its last.
+pub(super) struct Retrying<X> {
+    exchange: X,
+    peer: ConnectionManagerId,
+    patience: Patience,
+    tries: Tries,
+}
+
+impl<X: Exchange> Retrying<X> {
+    pub fn begin(
+        exchange: X,
+        peer: ConnectionManagerId,
+        patience: Patience,
+        sender: &MessageSender,
+    ) {
+        let retrying = Self { exchange, peer, patience, tries: Tries::default() };
+        if retrying.exchange.has_engine_code() {
+            let sender = sender.clone();
+            run_engine_code(move || retrying.attempt(&sender));
+        } else {
+            retrying.attempt(sender);
+        }
     }
 
-    fn attempt(&self, peer: ConnectionManagerId, mut exchange: impl Exchange, mut tries: Tries) {
-        let patience = self.patience;
-        let timeout = self.sender.ack_timeout();
-        self.sender.send_then(peer, exchange.request(), exchange.sink(), move |ack, sender| {
-            let client = || Self {
-                sender: sender.clone().with_ack_timeout(timeout).for_follow_ups(),
-                patience,
-            };
-            if let Some(delay) = ack.as_ref().err().and_then(|error| tries.after(error, patience)) {
-                let client = client();
-                sender.after(delay, move || client.attempt(peer, exchange, tries));
-            } else if let Some(exchange) = exchange.finish(peer, ack) {
-                client().run(peer, exchange);
+    fn attempt(mut self, sender: &MessageSender) {
+        let peer = self.peer;
+        match self.exchange.request() {
+            Err(error) => self.conclude(Err(error), &|| sender.clone()),
+            Ok((body, ack_use)) if self.exchange.has_engine_code() => {
+                let conclude = as_engine_code(|(ack, sender): (_, MessageSender)| {
+                    self.conclude(ack, &|| sender.clone());
+                });
+                sender.send_then(peer, body, ack_use, |ack, sender| conclude((ack, sender())));
             }
-        });
+            Ok((body, ack_use)) => {
+                sender.send_then(peer, body, ack_use, |ack, sender| self.conclude(ack, sender));
+            }
+        }
     }
+
+    fn conclude(mut self, ack: Result<Bytes, NetError>, sender: &dyn Fn() -> MessageSender) {
+        let Some(delay) =
+            ack.as_ref().err().and_then(|error| self.tries.after(error, self.patience))
+        else {
+            if let Some(exchange) = self.exchange.finish(self.peer, ack) {
+                Self::begin(exchange, self.peer, self.patience, &sender());
+            }
+            return;
+        };
+        let (later, has_engine_code) = (sender(), self.exchange.has_engine_code());
+        let attempt = move |()| self.attempt(&later);
+        if has_engine_code {
+            let attempt = as_engine_code(attempt);
+            sender().after(delay, || attempt(()));
+        } else {
+            sender().after(delay, || attempt(()));
+        }
+    }
+}
+
+/// Calls a closure of the engine's that opens a stream. Its panic fails only this exchange.
+pub(super) fn open_stream<T>(open: impl FnOnce() -> io::Result<T>) -> Result<T, Arc<io::Error>> {
+    let panicked = |message| Err(io::Error::other(format!("opening it panicked: {message}")));
+    catch_panic(open).unwrap_or_else(panicked).map_err(Arc::new)
 }

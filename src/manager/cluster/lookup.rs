@@ -3,30 +3,48 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
-use super::Cluster;
+use super::reporter::Reporter;
 use crate::block::BlockId;
-use crate::manager::Error;
-use crate::master::Location;
-use crate::net::{ConnectionManagerId, Delegation, Promise, Resolver};
+use crate::manager::{BlockClient, Error};
+use crate::master::{BlockManagerMaster, Location};
+use crate::net::{ConnectionManagerId, MessageSender, Promise, Resolver};
+use crate::threads::Pool;
 
 /// For each block, its holders other than this node, in random order.
 pub(in crate::manager) type Holders = Vec<Vec<ConnectionManagerId>>;
 
-pub(super) struct Query {
+pub(in crate::manager) struct Lookup {
+    master: Arc<dyn BlockManagerMaster>,
+    reporter: Arc<Reporter>,
+    sender: MessageSender,
+    thread: Pool,
+    queries: Mutex<Vec<Query>>,
+}
+
+struct Query {
     ids: Vec<BlockId>,
     resolver: Resolver<Holders, Error>,
 }
 
-impl Cluster {
+impl Lookup {
+    pub(super) fn new(
+        master: Arc<dyn BlockManagerMaster>,
+        reporter: Arc<Reporter>,
+        sender: MessageSender,
+        thread: Pool,
+    ) -> Arc<Self> {
+        Arc::new(Self { master, reporter, sender, thread, queries: Mutex::default() })
+    }
+
     pub fn locate(self: &Arc<Self>, ids: Vec<BlockId>) -> Promise<Holders, Error> {
-        let (resolver, promise) = self.promise();
+        let (resolver, promise) = self.sender.promise();
         let mut queries = self.queries.lock();
         queries.push(Query { ids, resolver });
-        let is_first = queries.len() == 1;
-        drop(queries);
-        if is_first && !self.on_lookup_thread(|cluster| cluster.answer_queries()) {
-            let _settled_by_dropping = std::mem::take(&mut *self.queries.lock());
+        if queries.len() == 1 {
+            let lookup = Arc::clone(self);
+            self.thread.run(move || lookup.answer_queries());
         }
         promise
     }
@@ -38,8 +56,8 @@ impl Cluster {
         local_loss: Option<Error>,
     ) -> Promise<Option<Bytes>, Error> {
         let id = id.clone();
-        let client = self.client.clone().for_follow_ups();
-        let (resolver, promise) = self.promise();
+        let client = BlockClient::new(self.sender.clone());
+        let (resolver, promise) = self.sender.promise();
         self.locate(vec![id.clone()]).then(move |holders| match holders {
             Ok(holders) => client.get_from_any_async(holders.concat(), &id).then(|result| {
                 match (result, local_loss) {
@@ -52,23 +70,9 @@ impl Cluster {
         promise
     }
 
-    /// After [`leave`](Self::leave) the job is dropped, which settles its promises, and this is false.
-    pub(super) fn on_lookup_thread(
-        self: &Arc<Self>,
-        job: impl FnOnce(&Arc<Self>) + Send + 'static,
-    ) -> bool {
-        let Some((lookups, callbacks)) = self.lookups.lock().clone() else { return false };
-        let cluster = Arc::clone(self);
-        lookups.run(move || {
-            let _delegation = Delegation::to(callbacks);
-            job(&cluster);
-        });
-        true
-    }
-
     fn answer_queries(&self) {
         let queries = std::mem::take(&mut *self.queries.lock());
-        let own = self.id();
+        let own = self.reporter.id();
         let ids: Vec<_> = queries.iter().flat_map(|query| query.ids.iter().cloned()).collect();
         let others = |locations: Vec<Location>| {
             let mut holders: Vec<_> = locations

@@ -1,112 +1,78 @@
 //! A node's dealings with its master and its peers.
 //!
 //! The master may block, so it is called only on three threads of this module: one that reports,
-//! one that looks up, and one that repairs. Workers and the loop never wait for it, and those
-//! three never run the engine's callbacks, which could wait for them.
+//! one that looks up, and one that repairs. The loop never waits for it.
 
 mod lookup;
 mod peers;
 mod repair;
 mod replication;
+mod report_loop;
 mod reporter;
 
-use std::io;
-use std::sync::{Arc, Weak};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::Instant;
 
-use parking_lot::Mutex;
-use slab::Slab;
-
-use self::lookup::Query;
-use self::peers::Peers;
-use self::replication::Replication;
+use self::lookup::Lookup;
+use self::peers::PeerList;
+use self::repair::Repairer;
+use self::replication::Replicator;
+use self::report_loop::ReportLoop;
 use self::reporter::Reporter;
-use super::{BlockClient, Config, Error};
+use super::Config;
 use crate::master::BlockManagerMaster;
-use crate::net::{ConnectionManagerId, Delegation, MessageSender, Promise, Resolver, Workers};
+use crate::net::{ConnectionManagerId, MessageSender};
 use crate::store::BlockStore;
+use crate::threads::{Pool, SHUTDOWN_PATIENCE};
 
 pub(super) struct Cluster {
-    master: Arc<dyn BlockManagerMaster>,
-    store: Arc<BlockStore>,
-    client: BlockClient,
-    reporter: Arc<Reporter>,
-    peers: Mutex<Peers>,
-    replication_timeout: Duration,
-    replications: Mutex<Slab<Weak<Replication>>>,
-    /// The lookup thread, and the threads that run callbacks for it. `None` once stopped.
-    lookups: Mutex<Option<(Workers, Workers)>>,
-    queries: Mutex<Vec<Query>>,
-    threads: Mutex<Vec<JoinHandle<()>>>,
+    /// For the engine's own threads, which may wait for it.
+    pub master: Arc<dyn BlockManagerMaster>,
+    pub sender: MessageSender,
+    pub reporter: Arc<Reporter>,
+    pub lookup: Arc<Lookup>,
+    pub replicator: Arc<Replicator>,
+    pub repairer: Arc<Repairer>,
+    threads: [Pool; 3],
 }
 
 impl Cluster {
     /// It registers with its first report.
     pub fn join(
         master: Arc<dyn BlockManagerMaster>,
-        store: Arc<BlockStore>,
+        store: &BlockStore,
         id: ConnectionManagerId,
         sender: MessageSender,
         config: &Config,
-    ) -> io::Result<Arc<Self>> {
-        let (lookups, mut threads) = Workers::start("blockwire-lookup", 1)?;
-        let (repairs, repair_threads) = Workers::start("blockwire-repair", 1)?;
-        let (callbacks, callback_threads) = Workers::start("blockwire-work", 2)?;
+    ) -> Self {
+        let threads = ["blockwire-report", "blockwire-lookup", "blockwire-repair"]
+            .map(|name| Pool::new(name, 1..=1, Some(&sender.threads().engine)));
+        let [reports, lookups, repairs] = threads.clone();
+        let sender = sender.for_follow_ups();
         let reporter = Arc::new(Reporter::new(id));
         store.set_observer(reporter.clone());
-        let cluster = Arc::new(Self {
-            master,
-            store,
-            client: BlockClient::new(sender),
-            reporter,
-            peers: Mutex::default(),
-            replication_timeout: config.replication_timeout,
-            replications: Mutex::default(),
-            lookups: Mutex::new(Some((lookups, callbacks.clone()))),
-            queries: Mutex::default(),
-            threads: Mutex::default(),
+        let lookup = Lookup::new(master.clone(), reporter.clone(), sender.clone(), lookups.clone());
+        let peers = PeerList::new(master.clone(), reporter.clone(), lookups);
+        let replicator =
+            Replicator::new(peers, reporter.clone(), &sender, config.replication_timeout);
+        let repairer = Arc::new(Repairer {
+            store: store.clone(),
+            sender: sender.clone(),
+            reporter: reporter.clone(),
+            lookup: lookup.clone(),
+            replicator: replicator.clone(),
+            thread: repairs,
         });
-        let reporting = Arc::clone(&cluster);
+        let report_loop =
+            ReportLoop::new(master.clone(), store.clone(), reporter.clone(), repairer.clone());
         let heartbeat = config.heartbeat;
-        let report = move || {
-            let _delegation = Delegation::to(callbacks);
-            reporting.keep_reporting(heartbeat, &repairs);
-        };
-        threads.push(thread::Builder::new().name("blockwire-report".to_owned()).spawn(report)?);
-        *cluster.threads.lock() =
-            threads.into_iter().chain(repair_threads).chain(callback_threads).collect();
-        Ok(cluster)
-    }
-
-    /// The address under which the master lists this node.
-    pub fn id(&self) -> ConnectionManagerId {
-        self.reporter.id()
-    }
-
-    pub fn promise<T>(&self) -> (Resolver<T, Error>, Promise<T, Error>) {
-        self.client.sender().promise()
-    }
-
-    /// Whether the master has heard of every change so far.
-    pub fn reported(&self) -> Promise<bool, Error> {
-        self.reporter.reported()
-    }
-
-    /// For the engine's own threads, which may wait for it.
-    pub fn master(&self) -> &dyn BlockManagerMaster {
-        &*self.master
-    }
-
-    /// Says goodbye to the master, which then repairs what this node held.
-    pub fn leave(&self) {
-        self.reporter.stop();
-        self.lookups.lock().take();
+        reports.run(move || report_loop.run(heartbeat));
+        Self { master, sender, reporter, lookup, replicator, repairer, threads }
     }
 
     /// Call this once the connection manager has shut down, so that no thread waits for a peer.
-    pub fn join_threads(&self) {
-        let threads = std::mem::take(&mut *self.threads.lock());
-        Workers::join(threads);
+    pub fn finish_threads(&self) {
+        let deadline = Instant::now() + SHUTDOWN_PATIENCE;
+        self.threads.iter().for_each(|thread| thread.finish(deadline));
     }
 }

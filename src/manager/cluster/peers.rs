@@ -5,16 +5,19 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use log::debug;
+use parking_lot::Mutex;
 
-use super::Cluster;
+use super::reporter::Reporter;
+use crate::master::BlockManagerMaster;
 use crate::net::ConnectionManagerId;
+use crate::threads::Pool;
 
 const PEER_LIST_LIFETIME: Duration = Duration::from_secs(1);
 /// How long a peer that failed is chosen only as a last resort.
 const DISTRUST: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-pub(super) struct Peers {
+struct Peers {
     nodes: Vec<ConnectionManagerId>,
     asked_at: Option<Instant>,
     failed_at: HashMap<ConnectionManagerId, Instant>,
@@ -22,7 +25,7 @@ pub(super) struct Peers {
 
 impl Peers {
     /// At random among the best: one that has not failed lately, on a host that has no copy.
-    pub fn choose(
+    fn choose(
         &self,
         holders: &[ConnectionManagerId],
         failed: &[ConnectionManagerId],
@@ -34,26 +37,56 @@ impl Peers {
             (self.failed_at.contains_key(node), shares_a_host, fastrand::u32(..))
         })
     }
-
-    /// Returns whether this is news.
-    pub fn distrust(&mut self, peer: ConnectionManagerId) -> bool {
-        self.failed_at.insert(peer, Instant::now()).is_none()
-    }
 }
 
-impl Cluster {
+pub(super) struct PeerList {
+    master: Arc<dyn BlockManagerMaster>,
+    reporter: Arc<Reporter>,
+    thread: Pool,
+    peers: Mutex<Peers>,
+}
+
+impl PeerList {
+    pub fn new(
+        master: Arc<dyn BlockManagerMaster>,
+        reporter: Arc<Reporter>,
+        thread: Pool,
+    ) -> Arc<Self> {
+        Arc::new(Self { master, reporter, thread, peers: Mutex::default() })
+    }
+
+    pub fn choose(
+        &self,
+        holders: &[ConnectionManagerId],
+        failed: &[ConnectionManagerId],
+    ) -> Option<ConnectionManagerId> {
+        self.peers.lock().choose(holders, failed)
+    }
+
+    /// Returns whether this is news.
+    pub fn distrust(&self, peer: ConnectionManagerId) -> bool {
+        self.peers.lock().failed_at.insert(peer, Instant::now()).is_none()
+    }
+
     /// Nobody waits for the answer.
-    pub(super) fn refresh_peers_if_old(self: &Arc<Self>, now: Instant) {
+    pub fn refresh_if_old(self: &Arc<Self>, now: Instant) {
         let is_old =
             |asked: &mut Instant| now.saturating_duration_since(*asked) > PEER_LIST_LIFETIME;
-        let was_old = self.peers.lock().asked_at.take_if(is_old).is_some();
-        if was_old {
-            self.on_lookup_thread(move |cluster| cluster.refresh_peers(now));
+        if self.peers.lock().asked_at.take_if(is_old).is_some() {
+            self.refresh_then(|| {});
         }
     }
 
+    pub fn refresh_then(self: &Arc<Self>, next: impl FnOnce() + Send + 'static) {
+        let (list, wanted_at) = (Arc::clone(self), Instant::now());
+        self.thread.run(move || {
+            list.refresh(wanted_at);
+            next();
+        });
+    }
+
     /// Asks the master, unless it has been asked since the list was found wanting.
-    pub(super) fn refresh_peers(&self, wanted_at: Instant) {
+    fn refresh(&self, wanted_at: Instant) {
         if self.peers.lock().asked_at > Some(wanted_at) {
             return;
         }
@@ -64,7 +97,9 @@ impl Cluster {
         peers.asked_at = Some(if nodes.is_ok() { asked_at } else { Instant::now() });
         match nodes {
             // A master that has just restarted knows only some of the nodes.
-            Ok(nodes) if !nodes.contains(&self.id()) || self.reporter.has_just_rejoined() => {
+            Ok(nodes)
+                if !nodes.contains(&self.reporter.id()) || self.reporter.has_just_rejoined() =>
+            {
                 peers.nodes.retain(|node| !nodes.contains(node));
                 peers.nodes.extend(nodes);
             }

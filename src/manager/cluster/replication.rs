@@ -1,17 +1,18 @@
 //! Sending copies of a block to other nodes.
 
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use log::warn;
 use parking_lot::Mutex;
+use slab::Slab;
 
-use super::Cluster;
+use super::peers::PeerList;
+use super::reporter::Reporter;
 use crate::block::{BlockId, BlockSelector, StorageLevel};
-use crate::manager::node::Origin;
 use crate::manager::{BlockClient, Error, PutReceipt};
-use crate::net::{Body, ConnectionManagerId, NetError, Promise, Resolver};
+use crate::net::{Body, ConnectionManagerId, MessageSender, NetError, Promise, Resolver};
 
 /// Gives the block's bytes afresh for each peer.
 pub(super) type Source = Box<dyn Fn() -> Body + Send + Sync>;
@@ -22,17 +23,25 @@ pub(super) struct Elsewhere {
     /// The nodes that count as having it.
     pub holders: Vec<ConnectionManagerId>,
     /// Nodes that hold a block of its name. They are sent it first, and count if the bytes agree.
-    pub namesakes: Vec<ConnectionManagerId>,
+    pub to_compare: Vec<ConnectionManagerId>,
+}
+
+pub(in crate::manager) struct Replicator {
+    peers: Arc<PeerList>,
+    reporter: Arc<Reporter>,
+    client: BlockClient,
+    timeout: Duration,
+    replications: Mutex<Slab<Weak<Replication>>>,
 }
 
 /// One block on its way to its replicas.
 pub(super) struct Replication {
-    cluster: Arc<Cluster>,
+    replicator: Arc<Replicator>,
     id: BlockId,
     level: StorageLevel,
     data: Source,
     began: Instant,
-    /// Its place among the cluster's replications.
+    /// Its place among the replicator's replications.
     slot: usize,
     progress: Mutex<Progress>,
 }
@@ -45,56 +54,63 @@ struct Progress {
     outstanding: usize,
     has_refreshed: bool,
     resolver: Option<Resolver<u8, Error>>,
-    namesakes: Vec<ConnectionManagerId>,
+    to_compare: Vec<ConnectionManagerId>,
     /// Not empty once the block has been removed here. Dropping them lets those removals end.
     removals: Vec<Arc<Resolver<(), Error>>>,
 }
 
-impl Cluster {
+impl Replicator {
+    pub(super) fn new(
+        peers: Arc<PeerList>,
+        reporter: Arc<Reporter>,
+        sender: &MessageSender,
+        timeout: Duration,
+    ) -> Arc<Self> {
+        let client =
+            BlockClient::new(sender.clone().with_ack_timeout(timeout)).with_retries(0, timeout / 2);
+        Arc::new(Self { peers, reporter, client, timeout, replications: Mutex::default() })
+    }
+
     /// The promise is of the number of copies, this node's included.
     pub fn replicate_new(
         self: &Arc<Self>,
         id: &BlockId,
         bytes: Bytes,
         level: StorageLevel,
-        origin: Origin,
     ) -> Promise<u8, Error> {
-        let (replication, promise) = self.prepare_replication(
-            id,
-            level,
-            Elsewhere::default(),
-            Box::new(move || bytes.clone().into()),
-        );
-        replication.start(origin);
+        let (replication, promise) =
+            self.prepare(id, level, Elsewhere::default(), Box::new(move || bytes.clone().into()));
+        replication.start();
         promise
     }
 
     /// From here on, a removal of the block waits for the replication.
-    pub(super) fn prepare_replication(
+    pub(super) fn prepare(
         self: &Arc<Self>,
         id: &BlockId,
         level: StorageLevel,
-        Elsewhere { mut holders, namesakes }: Elsewhere,
+        Elsewhere { mut holders, to_compare }: Elsewhere,
         data: Source,
     ) -> (Arc<Replication>, Promise<u8, Error>) {
-        let (resolver, promise) = self.promise();
-        holders.push(self.id());
+        let (resolver, promise) = self.client.sender().promise();
+        holders.push(self.reporter.id());
         let progress = Progress {
             holders,
             failed: Vec::new(),
             outstanding: 0,
             has_refreshed: false,
             resolver: Some(resolver),
-            namesakes,
+            to_compare,
             removals: Vec::new(),
         };
-        let cluster = Arc::clone(self);
+        let replicator = Arc::clone(self);
         let id = id.clone();
         let began = Instant::now();
         let mut replications = self.replications.lock();
         let slot = replications.vacant_key();
         let progress = Mutex::new(progress);
-        let replication = Arc::new(Replication { cluster, id, level, data, began, slot, progress });
+        let replication =
+            Arc::new(Replication { replicator, id, level, data, began, slot, progress });
         replications.insert(Arc::downgrade(&replication));
         (replication, promise)
     }
@@ -102,7 +118,7 @@ impl Cluster {
     /// The promise ends once the replicas of `blocks` that are on their way have landed, and its
     /// result means nothing. They are not taken back, since a peer may have had the block before.
     pub fn stop_replicating(&self, blocks: &BlockSelector) -> Promise<(), Error> {
-        let (resolver, promise) = self.promise();
+        let (resolver, promise) = self.client.sender().promise();
         let done = Arc::new(resolver);
         let all = self
             .replications
@@ -115,36 +131,30 @@ impl Cluster {
         }
         promise
     }
-
-    fn replica_client(&self, origin: Origin) -> BlockClient {
-        let sender = self.client.sender().clone().with_ack_timeout(self.replication_timeout);
-        let client = BlockClient::new(sender).with_retries(0, self.replication_timeout / 2);
-        if origin == Origin::Caller { client } else { client.for_follow_ups() }
-    }
 }
 
 impl Replication {
-    pub fn start(self: Arc<Self>, origin: Origin) {
-        Arc::clone(&self).advance(origin);
-        self.cluster.refresh_peers_if_old(self.began);
+    pub fn start(self: Arc<Self>) {
+        Arc::clone(&self).advance();
+        self.replicator.peers.refresh_if_old(self.began);
     }
 
     /// Sends to as many peers as copies are lacking, or ends if nothing more can be done.
-    fn advance(self: Arc<Self>, origin: Origin) {
+    fn advance(self: Arc<Self>) {
         let mut progress = self.progress.lock();
         let lacks_copies =
             |progress: &Progress| progress.holders.len() < self.level.replication().into();
         // Two silent peers in a row use the time up, so the put is answered before its sender gives up.
         let has_time = progress.failed.is_empty()
-            || self.began.elapsed() < self.cluster.replication_timeout.saturating_mul(3) / 2;
+            || self.began.elapsed() < self.replicator.timeout.saturating_mul(3) / 2;
         let may_go_on = has_time && progress.removals.is_empty();
         let mut targets = Vec::new();
         while may_go_on
             && lacks_copies(&progress)
             && let Some(peer) = progress
-                .namesakes
+                .to_compare
                 .pop()
-                .or_else(|| self.cluster.peers.lock().choose(&progress.holders, &progress.failed))
+                .or_else(|| self.replicator.peers.choose(&progress.holders, &progress.failed))
         {
             progress.holders.push(peer);
             targets.push(peer);
@@ -163,8 +173,7 @@ impl Replication {
         }
         for peer in targets {
             let (source, this) = (Arc::clone(&self), Arc::clone(&self));
-            let client = self.cluster.replica_client(origin);
-            let put = client.put_streamed_async(
+            let put = self.replicator.client.put_own_async(
                 peer,
                 &self.id,
                 move || (source.data)(),
@@ -173,11 +182,9 @@ impl Replication {
             put.then(move |receipt| this.note_answer(peer, receipt));
         }
         if must_refresh {
-            let wanted_at = Instant::now();
-            Arc::clone(&self.cluster).on_lookup_thread(move |cluster| {
-                cluster.refresh_peers(wanted_at);
+            Arc::clone(&self.replicator).peers.refresh_then(move || {
                 self.progress.lock().outstanding -= 1;
-                self.advance(Origin::Peer);
+                self.advance();
             });
         }
     }
@@ -195,7 +202,7 @@ impl Replication {
             // Our own file is gone, which is no fault of the peer's.
             Err(Error::Net(NetError::Body(_))) => false,
             Err(cause) => {
-                if self.cluster.peers.lock().distrust(peer) {
+                if self.replicator.peers.distrust(peer) {
                     warn!("cannot replicate block {}: {cause}", self.id);
                 }
                 false
@@ -208,12 +215,12 @@ impl Replication {
             progress.failed.push(peer);
         }
         drop(progress);
-        self.advance(Origin::Peer);
+        self.advance();
     }
 }
 
 impl Drop for Replication {
     fn drop(&mut self) {
-        self.cluster.replications.lock().remove(self.slot);
+        self.replicator.replications.lock().remove(self.slot);
     }
 }

@@ -1,45 +1,43 @@
-//! Telling the master what this node holds.
-//!
-//! One report is out at a time, and changes gather behind it, so the batches grow with the load.
-//! A report gives each block's status at the time of sending, so none can be out of order.
+//! What the master has yet to hear of, and who waits for it to.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::mem;
 use std::time::{Duration, Instant};
-use std::{io, mem};
 
 use foldhash::HashSet;
-use log::{info, warn};
 use parking_lot::{Condvar, Mutex};
 
-use super::Cluster;
 use crate::block::BlockId;
 use crate::manager::Error;
-use crate::master::{BlockReport, MasterError, Order};
-use crate::net::{ConnectionManagerId, Promise, Resolver, Workers};
+use crate::net::{ConnectionManagerId, Promise, Resolver};
 use crate::store::Observer;
 
-/// With more changes than this unreported, registering afresh is the cheaper way to catch up.
+/// While the master is away, more changes than this are not kept. Registering afresh catches up.
 const MOST_CHANGES_KEPT: usize = 100_000;
-const BLOCKS_PER_REPORT: usize = 16_384;
 /// A master that took this long to fail is not waited for again until a heartbeat gets through.
 const SLOW_FAILURE: Duration = Duration::from_millis(500);
-
 const REJOINING_TAKES: Duration = Duration::from_secs(3);
 
-pub(super) struct Reporter {
+type Waiters = Vec<Resolver<bool, Error>>;
+
+pub(in crate::manager) struct Reporter {
     state: Mutex<State>,
     wake: Condvar,
 }
 
 struct State {
     id: ConnectionManagerId,
-    changed: HashSet<BlockId>,
-    waiters: Vec<Resolver<bool, Error>>,
-    is_master_slow: bool,
+    changes: Changes,
+    waiters: Waiters,
+    /// Present while the last report has failed: how long that took.
+    failed_after: Option<Duration>,
     /// When it last had to register, other than the first time.
     rejoined_at: Option<Instant>,
     stage: Stage,
+}
+
+pub(super) enum Changes {
+    These(HashSet<BlockId>),
+    TooMany,
 }
 
 #[derive(PartialEq)]
@@ -49,31 +47,42 @@ enum Stage {
     Stopped,
 }
 
+impl Changes {
+    fn none() -> Self {
+        Self::These(HashSet::default())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        matches!(self, Self::These(ids) if ids.is_empty())
+    }
+
+    fn add(&mut self, id: BlockId, is_master_away: bool) {
+        match self {
+            Self::These(ids) if is_master_away && ids.len() >= MOST_CHANGES_KEPT => {
+                *self = Self::TooMany;
+            }
+            Self::These(ids) => _ = ids.insert(id),
+            Self::TooMany => {}
+        }
+    }
+}
+
 impl Reporter {
-    pub fn new(id: ConnectionManagerId) -> Self {
-        let state = State {
-            id,
-            changed: HashSet::default(),
-            waiters: Vec::new(),
-            is_master_slow: false,
-            rejoined_at: None,
-            stage: Stage::Running,
-        };
+    pub(super) fn new(id: ConnectionManagerId) -> Self {
+        let (changes, waiters, stage) = (Changes::none(), Vec::new(), Stage::Running);
+        let state = State { id, changes, waiters, failed_after: None, rejoined_at: None, stage };
         Self { state: Mutex::new(state), wake: Condvar::new() }
     }
 
+    /// The address under which the master lists this node.
     pub fn id(&self) -> ConnectionManagerId {
         self.state.lock().id
     }
 
-    /// Whether the other nodes may not have found the master again yet.
-    pub fn has_just_rejoined(&self) -> bool {
-        self.state.lock().rejoined_at.is_some_and(|rejoined| rejoined.elapsed() < REJOINING_TAKES)
-    }
-
+    /// Whether the master has heard of every change so far.
     pub fn reported(&self) -> Promise<bool, Error> {
         let mut state = self.state.lock();
-        if state.is_master_slow || state.stage != Stage::Running {
+        if state.failed_after > Some(SLOW_FAILURE) || state.stage != Stage::Running {
             return Promise::settled(Ok(false));
         }
         let (resolver, promise) = Promise::new(Duration::ZERO);
@@ -82,7 +91,7 @@ impl Reporter {
         promise
     }
 
-    /// Gives the last word to the master a moment to go out.
+    /// Gives the goodbye to the master a moment to go out. The master then repairs what this node held.
     pub fn stop(&self) {
         let mut state = self.state.lock();
         if state.stage == Stage::Running {
@@ -95,159 +104,66 @@ impl Reporter {
             );
         }
     }
-}
 
-impl Observer for Reporter {
-    fn changed(&self, id: &BlockId) {
-        self.state.lock().changed.insert(id.clone());
+    pub(super) fn set_id(&self, id: ConnectionManagerId) {
+        self.state.lock().id = id;
     }
 
-    fn flush(&self) {
-        let _ = self.reported().wait();
-    }
-}
-
-impl Cluster {
-    pub(super) fn keep_reporting(self: &Arc<Self>, heartbeat: Duration, repairs: &Workers) {
-        let reporter = &self.reporter;
-        let mut is_registered = false;
-        let mut is_away = false;
-        let mut last_report = Instant::now();
-        loop {
-            let mut state = reporter.state.lock();
-            let is_idle =
-                |state: &mut State| state.waiters.is_empty() && state.stage == Stage::Running;
-            reporter.wake.wait_while_for(
-                &mut state,
-                is_idle,
-                heartbeat.saturating_sub(last_report.elapsed()),
-            );
-            let changed = mem::take(&mut state.changed);
-            let waiters = mem::take(&mut state.waiters);
-            if state.stage != Stage::Running {
-                drop(state);
-                for waiter in waiters {
-                    waiter.settle(Ok(false));
-                }
-                break;
-            }
-            drop(state);
-
-            let is_up_to_date = is_registered
-                && !is_away
-                && changed.is_empty()
-                && last_report.elapsed() < heartbeat;
-            if !is_up_to_date {
-                let began = Instant::now();
-                let attempt =
-                    || self.bring_master_up_to_date(&changed, is_away, &mut is_registered, repairs);
-                let panicked =
-                    |_| Err(MasterError::Other(Arc::new(io::Error::other("it panicked"))));
-                let outcome = catch_unwind(AssertUnwindSafe(attempt)).unwrap_or_else(panicked);
-                match (&outcome, mem::replace(&mut is_away, outcome.is_err())) {
-                    (Err(cause), false) => warn!("carrying on without the master: {cause}"),
-                    (Ok(()), true) => info!("the master is back"),
-                    _ => {}
-                }
-                last_report = Instant::now();
-                self.note_outcome(
-                    is_away.then_some(changed),
-                    last_report - began,
-                    &mut is_registered,
-                );
-            }
-            for waiter in waiters {
-                waiter.settle(Ok(!is_away));
-            }
-        }
-        if is_registered {
-            let _ = catch_unwind(AssertUnwindSafe(|| self.master.unregister(self.id())));
-        }
-        reporter.state.lock().stage = Stage::Stopped;
-        reporter.wake.notify_all();
+    pub(super) fn note_rejoining(&self) {
+        self.state.lock().rejoined_at = Some(Instant::now());
     }
 
-    fn note_outcome(
-        &self,
-        unreported: Option<HashSet<BlockId>>,
-        took: Duration,
-        is_registered: &mut bool,
-    ) {
-        let mut state = self.reporter.state.lock();
-        state.is_master_slow = unreported.is_some() && took > SLOW_FAILURE;
-        if let Some(unreported) = unreported {
-            let newer = mem::replace(&mut state.changed, unreported);
-            state.changed.extend(newer);
-            *is_registered &= state.changed.len() <= MOST_CHANGES_KEPT;
-            if !*is_registered {
-                state.changed = HashSet::default();
-            }
+    /// Whether the other nodes may not have found the master again yet.
+    pub(super) fn has_just_rejoined(&self) -> bool {
+        self.state.lock().rejoined_at.is_some_and(|rejoined| rejoined.elapsed() < REJOINING_TAKES)
+    }
+
+    /// Waits until somebody waits for a report, or `timeout` has passed. `None` means stop.
+    pub(super) fn next_round(&self, timeout: Duration) -> Option<(Changes, Waiters)> {
+        let mut state = self.state.lock();
+        let is_idle = |state: &mut State| state.waiters.is_empty() && state.stage == Stage::Running;
+        self.wake.wait_while_for(&mut state, is_idle, timeout);
+        let waiters = mem::take(&mut state.waiters);
+        if state.stage == Stage::Running {
+            return Some((mem::replace(&mut state.changes, Changes::none()), waiters));
         }
-        let behind = if state.is_master_slow { mem::take(&mut state.waiters) } else { Vec::new() };
+        drop(state);
+        for waiter in waiters {
+            waiter.settle(Ok(false));
+        }
+        None
+    }
+
+    /// Takes back the changes of a round that has failed.
+    pub(super) fn end_round(&self, unreported: Option<Changes>, took: Duration) {
+        let mut state = self.state.lock();
+        state.failed_after = unreported.is_some().then_some(took);
+        let Some(unreported) = unreported else { return };
+        match mem::replace(&mut state.changes, unreported) {
+            Changes::These(newer) => newer.into_iter().for_each(|id| state.changes.add(id, true)),
+            Changes::TooMany => state.changes = Changes::TooMany,
+        }
+        let behind = if took > SLOW_FAILURE { mem::take(&mut state.waiters) } else { Vec::new() };
         drop(state);
         for waiter in behind {
             waiter.settle(Ok(false));
         }
     }
 
-    fn bring_master_up_to_date(
-        self: &Arc<Self>,
-        changed: &HashSet<BlockId>,
-        was_away: bool,
-        is_registered: &mut bool,
-        repairs: &Workers,
-    ) -> Result<(), MasterError> {
-        // A heartbeat goes first, so that each put does not encode the whole backlog in vain.
-        if *is_registered
-            && (!was_away || self.report([].iter(), repairs)?)
-            && self.report(changed.iter(), repairs)?
-        {
-            return Ok(());
-        }
-        if mem::take(is_registered) {
-            self.reporter.state.lock().rejoined_at = Some(Instant::now());
-        }
-        let id = self.master.register(self.id())?;
-        self.reporter.state.lock().id = id;
-        *is_registered = self.report(self.store.list().iter().map(|(id, _)| id), repairs)?;
-        Ok(())
+    pub(super) fn note_stopped(&self) {
+        self.state.lock().stage = Stage::Stopped;
+        self.wake.notify_all();
+    }
+}
+
+impl Observer for Reporter {
+    fn changed(&self, id: &BlockId) {
+        let mut state = self.state.lock();
+        let is_master_away = state.failed_after.is_some();
+        state.changes.add(id.clone(), is_master_away);
     }
 
-    /// Returns false if the master does not know this node.
-    fn report<'a>(
-        self: &Arc<Self>,
-        ids: impl Iterator<Item = &'a BlockId>,
-        repairs: &Workers,
-    ) -> Result<bool, MasterError> {
-        let describe = |id: &BlockId| match self.store.describe(id) {
-            Some((level, status)) => BlockReport::new(id.clone(), status, level.replication()),
-            None => BlockReport::new(id.clone(), Default::default(), 1),
-        };
-        let mut reports = ids.map(describe).peekable();
-        loop {
-            let batch: Vec<_> = reports.by_ref().take(BLOCKS_PER_REPORT).collect();
-            let Some(orders) = self.master.report(self.id(), &batch)? else { return Ok(false) };
-            let had_orders = !orders.is_empty();
-            self.obey(orders, repairs);
-            // A full answer may mean that more orders are waiting.
-            if reports.peek().is_none() && !(had_orders && batch.is_empty()) {
-                return Ok(true);
-            }
-        }
-    }
-
-    fn obey(self: &Arc<Self>, orders: Vec<Order>, repairs: &Workers) {
-        let mut short = Vec::new();
-        for order in orders {
-            let (Order::Remember { id, replication } | Order::Repair { id, replication }) = &order;
-            self.store.raise_replication(id, *replication);
-            if matches!(order, Order::Repair { .. }) {
-                short.push(id.clone());
-            }
-        }
-        if !short.is_empty() {
-            let cluster = Arc::clone(self);
-            repairs.run(move || cluster.repair(&short));
-        }
+    fn flush(&self) {
+        let _ = self.reported().wait();
     }
 }

@@ -11,31 +11,14 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use self::schedule::{Request, Schedule, Search, Wanted, charge_for};
+pub use self::schedule::FetchConfig;
+use self::schedule::{Request, Schedule, Wanted, charge_for};
 use super::client::BatchResults;
+use super::failover::Failover;
 use super::node::Node;
 use super::{BlockClient, Error};
 use crate::block::BlockId;
 use crate::net::{ConnectionManagerId, Promise};
-
-/// Bounds on one [`Fetcher`]. Start from the default and set the fields you need.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct FetchConfig {
-    /// The bytes that are asked for or have arrived, and that the consumer has not taken.
-    /// A larger block is fetched alone. The default is Spark's 48 MiB.
-    pub bytes_in_flight: u64,
-    /// The requests out to one node. The default is 4.
-    pub requests_per_peer: usize,
-    /// The blocks in them. The default is 4096.
-    pub blocks_per_peer: usize,
-}
-
-impl Default for FetchConfig {
-    fn default() -> Self {
-        Self { bytes_in_flight: 48 << 20, requests_per_peer: 4, blocks_per_peer: 4096 }
-    }
-}
 
 /// Yields exactly one result for each block, in the order of arrival. It is an iterator, and
 /// [`into_stream`](Self::into_stream) suits asynchronous code. Dropping it cancels what has not been asked for.
@@ -183,20 +166,27 @@ impl State {
         self.arrived.push_back(((block.id, Ok(bytes)), charge));
     }
 
-    /// Queues a block at its next holder, or fails it if it has none.
-    fn try_next_holder(&mut self, mut block: Wanted) {
-        let Some(search) = &mut block.search else { return };
-        if let Some(holder) = search.untried.pop() {
+    /// Queues a block that a holder has not delivered at its next holder, or fails it.
+    fn fail_over(
+        &mut self,
+        mut block: Wanted,
+        mut failover: Box<Failover>,
+        failure: Option<Error>,
+    ) {
+        let noted = failover.note_miss(failure);
+        if let (Ok(()), Some(holder)) = (&noted, failover.next_holder()) {
+            block.failover = Some(failover);
             return self.schedule.add(holder, block);
         }
-        let id = block.id;
-        let mut failures = std::mem::take(&mut search.failures);
-        failures.retain(|failure| !matches!(failure, Error::NotFound { .. }));
-        let error = match failures.len() {
-            0 | 1 => failures.pop().unwrap_or_else(|| Error::NotFound { id: id.clone() }),
-            _ => Error::Unreachable { id: id.clone(), failures },
+        let error = match noted.and_then(|()| failover.conclude(&block.id)) {
+            Ok(()) => Error::NotFound { id: block.id.clone() },
+            // With one holder, its own failure says it all.
+            Err(Error::Unreachable { mut failures, .. }) if failures.len() == 1 => {
+                failures.remove(0)
+            }
+            Err(error) => error,
         };
-        self.arrived.push_back(((id, Err(error)), 0));
+        self.arrived.push_back(((block.id, Err(error)), 0));
     }
 }
 
@@ -229,11 +219,11 @@ impl Fetch {
     }
 
     fn read_locally(&self, ids: Vec<BlockId>) -> Promise<BatchResults, Error> {
-        let store = Arc::clone(&self.node.store);
+        let store = self.node.store.clone();
         let (resolver, promise) = self.client.sender().promise();
         let read =
             move || resolver.settle(Ok(ids.iter().map(|id| Ok(store.get_bytes(id)?)).collect()));
-        self.client.sender().run_on_worker(read);
+        self.client.sender().threads().handlers.run(read);
         promise
     }
 
@@ -253,19 +243,10 @@ impl Fetch {
             vec![Err(error); blocks.len()]
         });
         for (mut block, result) in blocks.into_iter().zip(results) {
-            let failure = match result {
-                Ok(Some(bytes)) => {
-                    state.deliver(block, bytes);
-                    continue;
-                }
-                missed => missed.err().unwrap_or_else(|| Error::NotFound { id: block.id.clone() }),
-            };
-            match &mut block.search {
-                Some(search) => {
-                    search.failures.push(failure);
-                    state.try_next_holder(block);
-                }
-                None => first_failures.push((block, failure)),
+            match (result, block.failover.take()) {
+                (Ok(Some(bytes)), _) => state.deliver(block, bytes),
+                (missed, Some(failover)) => state.fail_over(block, failover, missed.err()),
+                (missed, None) => first_failures.push((block, missed.err())),
             }
         }
         self.carry_on(state);
@@ -277,32 +258,31 @@ impl Fetch {
     fn search_elsewhere(
         self: &Arc<Self>,
         failed: ConnectionManagerId,
-        blocks: Vec<(Wanted, Error)>,
+        blocks: Vec<(Wanted, Option<Error>)>,
     ) {
         let ids = || blocks.iter().map(|(block, _)| block.id.clone()).collect();
-        let holders = self
-            .node
-            .cluster
-            .as_ref()
-            .map_or_else(|| Promise::settled(Ok(Vec::new())), |cluster| cluster.locate(ids()));
+        let holders = self.node.cluster.as_ref().map_or_else(
+            || Promise::settled(Ok(Vec::new())),
+            |cluster| cluster.lookup.locate(ids()),
+        );
         let fetch = Arc::downgrade(self);
         holders.then(move |holders| {
             let Some(fetch) = fetch.upgrade() else { return };
             let mut answers = holders.map(Vec::into_iter);
             let mut state = fetch.state.lock();
-            for (mut block, failure) in blocks {
+            for (block, mut failure) in blocks {
                 let listed = answers.as_mut().ok().and_then(Iterator::next);
                 // Once the master has dropped its only holder, asking again cannot help.
-                let is_gone = failure.is_retryable() && listed.as_ref().is_some_and(Vec::is_empty);
-                let failure =
-                    if is_gone { Error::NotFound { id: block.id.clone() } } else { failure };
-                let mut untried = listed.unwrap_or_default();
-                untried.extend(fetch.node.store.describe(&block.id).map(|_| fetch.own_id));
-                untried.retain(|&holder| holder != failed);
-                let failures =
-                    [failure].into_iter().chain(answers.as_ref().err().cloned()).collect();
-                block.search = Some(Box::new(Search { untried, failures }));
-                state.try_next_holder(block);
+                failure.take_if(|failure| {
+                    failure.is_retryable() && listed.as_ref().is_some_and(Vec::is_empty)
+                });
+                let own = fetch.node.store.describe(&block.id).map(|_| fetch.own_id);
+                let holders = own.into_iter().chain(listed.unwrap_or_default());
+                let mut failover =
+                    Box::new(Failover::new(holders.filter(|&holder| holder != failed).collect()));
+                let last =
+                    failover.note_miss(failure).err().or_else(|| answers.as_ref().err().cloned());
+                state.fail_over(block, failover, last);
             }
             fetch.carry_on(state);
         });

@@ -4,10 +4,28 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
-use super::FetchConfig;
 use crate::block::BlockId;
-use crate::manager::Error;
+use crate::manager::failover::Failover;
 use crate::net::ConnectionManagerId;
+
+/// Bounds on one [`Fetcher`](super::Fetcher). Start from the default and set the fields you need.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct FetchConfig {
+    /// The bytes that are asked for or have arrived, and that the consumer has not taken.
+    /// A larger block is fetched alone. The default is Spark's 48 MiB.
+    pub bytes_in_flight: u64,
+    /// The requests out to one node. The default is 4.
+    pub requests_per_peer: usize,
+    /// The blocks in them. The default is 4096.
+    pub blocks_per_peer: usize,
+}
+
+impl Default for FetchConfig {
+    fn default() -> Self {
+        Self { bytes_in_flight: 48 << 20, requests_per_peer: 4, blocks_per_peer: 4096 }
+    }
+}
 
 /// What a block takes beyond its bytes while it waits for the consumer.
 const OVERHEAD: u64 = 320;
@@ -21,17 +39,12 @@ pub(super) struct Wanted {
     /// What it counts against the bytes in flight.
     pub charge: u64,
     /// Present once its first node has failed.
-    pub search: Option<Box<Search>>,
-}
-
-pub(super) struct Search {
-    pub untried: Vec<ConnectionManagerId>,
-    pub failures: Vec<Error>,
+    pub failover: Option<Box<Failover>>,
 }
 
 impl Wanted {
     pub fn new(id: BlockId, size: u64) -> Self {
-        Self { id, charge: charge_for(size), search: None }
+        Self { id, charge: charge_for(size), failover: None }
     }
 }
 

@@ -1,6 +1,5 @@
 //! Serving block messages.
 
-mod allowance;
 mod answer;
 mod reply;
 mod spool;
@@ -9,36 +8,45 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use self::allowance::{Allowance, Share};
-use self::answer::{Answer, StartedPut};
-use self::reply::Reply;
+use self::answer::{Answer, refusal};
+use self::reply::BatchReply;
 use self::spool::PutSpool;
-use super::NodeStatus;
-use super::node::{Node, Origin};
-use super::protocol::{NodeCall, record_body, unpinned};
+use super::node::Node;
+use super::protocol::{NodeCall, is_most_of, unpinned};
+use super::{Error, NodeStatus, PutReport};
 use crate::block::{BlockId, StorageLevel};
-use crate::net::{Body, Handler, Limits, MessageSender, Refusal, Request, Responder, Spool};
-use crate::store::{Content, Found, StoreError};
-use crate::wire::{Dialect, Record, RecordHead, RecordKind, control, decode_records};
+use crate::budget::{Account, Permit};
+use crate::net::{
+    Body, Handler, Limits, MessageSender, Promise, Refusal, Request, Responder, Spool,
+};
+use crate::store::{Content, Origin, StoreError};
+use crate::wire::{Record, RecordHead, RecordKind, control, decode_records};
 
 /// A larger put could evict so many blocks that the loop would notice.
 const LARGEST_PUT_ON_LOOP: usize = 8 << 20;
+/// A block from this size on is copied out of its message only once memory has room for it.
+const COPIED_WITH_ROOM_FROM: usize = 16 << 10;
 /// A block up to this size is served even while its asker has large ones to read.
 const LARGEST_PASSING_BLOCK: u64 = 64 << 10;
 /// Parsing JSON takes several times its size.
 const LARGEST_CONTROL_MESSAGE: usize = 64 << 10;
 
 /// The connection manager's callback. What needs neither the disk nor another node is answered on
-/// the loop, and the rest on a worker.
+/// the loop, and the rest on a handler thread.
 pub(super) struct BlockManagerWorker {
     node: Arc<Node>,
     sender: MessageSender,
-    /// Blocks read into memory for replies that have not gone out. Past it, blocks are streamed and
-    /// not cached, so that a run of gets cannot pile them up.
-    pinned: Allowance,
-    /// Puts that wait for replicas. They must leave room for the replicas that peers send us, or
-    /// two nodes would wait for each other.
-    replicating: Allowance,
+}
+
+/// What a message holds, from a first pass over its records.
+#[derive(Default)]
+struct Survey {
+    records: usize,
+    puts: usize,
+    is_control: bool,
+    replicates: bool,
+    /// What deferring all of its Gets would take, and so 0 if it has none.
+    cost_of_gets: usize,
 }
 
 impl Handler for BlockManagerWorker {
@@ -50,15 +58,10 @@ impl Handler for BlockManagerWorker {
             self.sole_record(&request.body, request.body.len())?;
         match kind {
             RecordKind::Get if request.is_crowded && self.is_large(&id) => None,
-            RecordKind::Get => match self.node.store.find_now(&id).ok()? {
-                Some(Found::Memory(Content::Bytes(bytes))) => {
-                    Some(Ok(record_body(RecordKind::Got, &id, bytes.into())))
-                }
-                other => {
-                    let mut reply = Reply::new(request.dialect);
-                    Some(reply.add(&id, other).and_then(|()| reply.into_body()))
-                }
-            },
+            RecordKind::Get => {
+                let found = self.node.store.find_now(&id, Origin::Peer).ok()?;
+                Some(reply::sole(&id, Ok(found), request.dialect))
+            }
             RecordKind::Put(level)
                 if self.node.cluster.is_none() && data_len <= LARGEST_PUT_ON_LOOP =>
             {
@@ -75,19 +78,12 @@ impl Handler for BlockManagerWorker {
     }
 
     fn handle(&self, request: Request, responder: Responder) {
-        let records = match self.parse(request.body.clone()) {
-            Ok(records) => records,
-            Err(refusal) => return responder.answer(Err(refusal)),
+        let outcome = match self.survey(&request.body) {
+            Ok(Survey { is_control: true, .. }) => return self.control(request.body, responder),
+            survey => survey.and_then(|survey| self.run(&request, &survey)),
         };
-        if records.first().is_some_and(|first| first.kind == control::KIND) {
-            return self.control(request.body, responder);
-        }
-        let size = request.body.len();
-        let admitted = self.admit(&records, size);
-        match admitted.and_then(|share| Ok((self.run(records, size, request.dialect)?, share))) {
-            Ok(((gots, puts), share)) => {
-                Answer::new(gots, puts, responder, share).send_once_complete();
-            }
+        match outcome {
+            Ok((answer, gots)) => answer.send_once_complete(gots, responder),
             Err(refusal) => responder.answer(Err(refusal)),
         }
     }
@@ -99,31 +95,21 @@ impl Handler for BlockManagerWorker {
             return Ok(None);
         };
         let level = StorageLevel::try_from(level)?;
-        if level.uses_memory() && !level.uses_disk() {
-            let size = data_len as u64;
-            let budget = self.node.store.stats().memory_budget;
-            return if size > budget {
-                Err(StoreError::TooLarge { id, size, budget }.into())
-            } else {
-                Ok(None)
-            };
-        }
-        if level.uses_memory() && size <= self.limits().transit_per_connection() / 4 {
+        let budget = self.sender.budget();
+        let fits_whole =
+            size <= budget.largest_held_put.min(self.limits().transit_bytes_per_connection / 4);
+        // The pool's buffers and the loop are the fast way into memory, while there is room for it.
+        if level.uses_memory() && fits_whole && size <= budget.requests.room() {
             return Ok(None);
         }
-        Ok(Some(Box::new(PutSpool::new(Arc::clone(&self.node), id, level, size - data_len)?)))
+        let spool = PutSpool::new(Arc::clone(&self.node), id, level, size - data_len, data_len);
+        Ok(Some(Box::new(spool.map_err(refusal)?)))
     }
 }
 
 impl BlockManagerWorker {
     pub fn new(node: Arc<Node>, sender: MessageSender) -> Self {
-        let transit = sender.config().limits.transit();
-        Self {
-            node,
-            sender,
-            pinned: Allowance::new(transit / 4),
-            replicating: Allowance::new(transit / 2),
-        }
+        Self { node, sender }
     }
 
     fn limits(&self) -> &Limits {
@@ -158,62 +144,99 @@ impl BlockManagerWorker {
         }
     }
 
-    fn parse(&self, body: Bytes) -> Result<Vec<Record>, Refusal> {
-        let limit = self.limits().records_per_batch;
-        let check = |(position, record): (usize, Result<Record, _>)| match record? {
-            _ if position >= limit => {
-                Err(format!("a message is over the limit of {limit} records").into())
+    /// Checks every record before any is run. None is kept, since a list of them would be many
+    /// times the size of the message.
+    fn survey(&self, body: &Bytes) -> Result<Survey, Refusal> {
+        let (mut survey, limit) = (Survey::default(), self.limits().records_per_batch);
+        for record in decode_records(body.clone()) {
+            let Record { kind, id, .. } = record?;
+            if survey.records == limit {
+                return Err(format!("a message is over the limit of {limit} records").into());
             }
-            record => self.check_name(&record.id).map(|()| record),
-        };
-        decode_records(body).enumerate().map(check).collect()
+            self.check_name(&id)?;
+            match kind {
+                RecordKind::Get => survey.cost_of_gets += BatchReply::cost_of(&id),
+                RecordKind::Put(level) => {
+                    survey.puts += 1;
+                    survey.replicates |= level.replication > 1;
+                }
+                _ => survey.is_control |= survey.records == 0 && kind == control::KIND,
+            }
+            survey.records += 1;
+        }
+        Ok(survey)
     }
 
-    fn admit(&self, records: &[Record], size: usize) -> Result<Option<Share>, Refusal> {
-        let replicates = records
-            .iter()
-            .any(|record| matches!(record.kind, RecordKind::Put(level) if level.replication > 1));
-        let share = || {
-            self.replicating
-                .take(size as u64 + 256)
-                .ok_or_else(|| Refusal::busy("too many puts are waiting for their replicas"))
-        };
-        replicates.then(share).transpose()
-    }
-
-    /// Returns the reply to the Gets, if there were any, and the Puts.
+    /// Returns the answer to the Puts, and the reply to the Gets if there were any.
     fn run(
         &self,
-        records: Vec<Record>,
-        message_size: usize,
-        dialect: Dialect,
-    ) -> Result<(Option<Body>, Vec<StartedPut>), Refusal> {
-        let gets = || {
-            records.iter().filter(|record| record.kind == RecordKind::Get).map(|record| &record.id)
-        };
-        let mut reply = gets().next().map(|_| Reply::new(dialect));
-        reply::check_size(gets(), &self.node.store, self.limits())?;
-        let mut puts = Vec::new();
-        for Record { kind, id, data } in records {
+        Request { body, dialect, .. }: &Request,
+        survey: &Survey,
+    ) -> Result<(Answer, Option<Body>), Refusal> {
+        let (store, budget) = (&self.node.store, self.sender.budget());
+        let records = || decode_records(body.clone()).flatten();
+        let mut gets =
+            records().filter(|record| record.kind == RecordKind::Get).map(|record| record.id);
+        if survey.records == 1
+            && let Some(id) = gets.next()
+        {
+            reply::check_size([id.clone()].into_iter(), store, self.limits())?;
+            return Ok((
+                Answer::default(),
+                Some(reply::sole(&id, store.find(&id, Origin::Peer), *dialect)?),
+            ));
+        }
+        let deferring =
+            admit(&budget.answering, survey.cost_of_gets, "answers are waiting for their peers");
+        let deferring = deferring.inspect_err(|_| budget.note_shortage())?;
+        let mut reply = deferring.map(|permit| BatchReply::new(store, *dialect, permit));
+        if reply.is_some() {
+            reply::check_size(gets, store, self.limits())?;
+        }
+        let waiting = Answer::cost_of(if self.node.cluster.is_some() { survey.puts } else { 0 });
+        let replicating = if survey.replicates { body.len() + waiting } else { 0 };
+        let mut answer = Answer::holding([
+            admit(&budget.replicating, replicating, "puts are waiting for their replicas")?,
+            // A replica must get through while this node's own puts wait for theirs.
+            admit(
+                &budget.answering,
+                waiting.saturating_sub(replicating),
+                "puts are waiting for the master",
+            )?,
+        ]);
+        for Record { kind, id, data } in records() {
             match (kind, &mut reply) {
-                (RecordKind::Get, Some(reply)) => {
-                    reply.find_and_add(&id, &self.node.store, &self.pinned, self.sender.pool())?;
-                }
+                (RecordKind::Get, Some(reply)) => reply.add(&id)?,
                 (RecordKind::Put(level), reply)
-                    if !reply.as_ref().is_some_and(Reply::has_failed) =>
+                    if !reply.as_ref().is_some_and(BatchReply::has_failed) =>
                 {
                     let level = level.try_into()?;
-                    let content = Content::Bytes(unpinned(data, message_size));
-                    puts.push(StartedPut {
-                        report: self.node.put(&id, content, level, None, Origin::Peer)?,
-                        id,
-                        level,
-                    });
+                    let report = self.put(&id, data, level, body.len()).map_err(refusal)?;
+                    answer.add(id, level, report);
                 }
                 _ => {}
             }
         }
-        Ok((reply.map(Reply::into_body).transpose()?, puts))
+        Ok((answer, reply.map(BatchReply::into_body).transpose()?))
+    }
+
+    fn put(
+        &self,
+        id: &BlockId,
+        data: Bytes,
+        level: StorageLevel,
+        message_size: usize,
+    ) -> Result<Promise<PutReport, Error>, StoreError> {
+        let data = if !level.uses_memory() {
+            data
+        } else if is_most_of(data.len(), message_size) || data.len() < COPIED_WITH_ROOM_FROM {
+            unpinned(data, message_size)
+        } else {
+            let mut writer = self.node.store.writer_for_peer(id.clone(), level, data.len())?;
+            writer.write(&data)?;
+            return self.node.finish_streamed(id, level, writer);
+        };
+        self.node.put(id, Content::Bytes(data), level, None, Origin::Peer)
     }
 
     fn control(&self, body: Bytes, responder: Responder) {
@@ -235,4 +258,10 @@ impl BlockManagerWorker {
                 .answer(Err("this is a node, not a master, and does not know that request".into())),
         }
     }
+}
+
+fn admit(account: &Account, cost: usize, waiters: &str) -> Result<Option<Permit>, Refusal> {
+    let take =
+        || account.try_take(cost).ok_or_else(|| Refusal::busy(format_args!("too many {waiters}")));
+    (cost > 0).then(take).transpose()
 }

@@ -2,44 +2,70 @@
 
 use std::fmt::Write;
 use std::io::{self, Read};
+use std::mem;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use foldhash::HashMap;
 
-use super::allowance::{Allowance, Share};
 use crate::block::BlockId;
-use crate::buffer::BufferPool;
+use crate::budget::{Account, Permit};
+use crate::buffer::COPY_BELOW;
 use crate::manager::protocol::record_body;
 use crate::net::{Body, Limits, NetError, Refusal};
-use crate::store::{BlockReader, BlockStore, Content, Found, StoreError};
+use crate::store::{BlockReader, BlockStore, Content, Found, Origin, StoreError};
 use crate::wire::{Absence, BUSY, Dialect, RecordHead, RecordKind};
 
 /// A client asks again for the blocks that an error does not name.
 const LONGEST_ERROR: usize = 256 << 10;
+/// What one reply may hold. Its further blocks are looked up as the peer takes them.
+const MOST_HELD: usize = 2 << 20;
+const DEFERRED_AT_A_TIME: usize = 64;
+/// What a block that is not copied takes in a reply: its parts, and its loan or its reader.
+const RECORD_OVERHEAD: usize = 512;
 
-const MOST_GATHERED: u64 = 2 << 20;
-
-pub(super) struct Reply {
+/// The answer to a message that is one Get. A value is encoded here.
+pub(super) fn sole(
+    id: &BlockId,
+    found: Result<Option<Found>, StoreError>,
     dialect: Dialect,
-    gots: Body,
-    /// Records that follow `gots`, with their data copied.
-    gathered: Vec<u8>,
+) -> Result<Body, Refusal> {
+    let cause = match found {
+        Ok(Some(found)) => return Ok(record_body(RecordKind::Got, id, data_of(id, found)?)),
+        Ok(None) => None,
+        Err(error) => Some(cause_of_loss(error)?),
+    };
+    if fails_the_request(id, dialect) {
+        Err(absence(id, cause.as_deref()).into())
+    } else {
+        Ok(Body::default())
+    }
+}
+
+/// The answer to the Gets in a message of several records.
+pub(super) struct BatchReply<'a> {
+    store: &'a BlockStore,
+    dialect: Dialect,
+    gots: Gots,
+    /// The blocks that follow `gots`, with their sizes, and the permit for all such lists.
+    deferred: Vec<(BlockId, usize)>,
+    deferring: Arc<Permit>,
     /// A line for each block that fails the request.
     absences: String,
     /// So that a value named many times is encoded once.
-    encoded: Option<HashMap<BlockId, Bytes>>,
+    encoded: HashMap<BlockId, Bytes>,
 }
 
-impl Reply {
-    pub fn new(dialect: Dialect) -> Self {
-        Self {
-            dialect,
-            gots: Body::default(),
-            gathered: Vec::new(),
-            absences: String::new(),
-            encoded: None,
-        }
+impl<'a> BatchReply<'a> {
+    /// What the list of deferred blocks may come to.
+    pub fn cost_of(id: &BlockId) -> usize {
+        size_of::<(BlockId, usize)>() + id.name().len()
+    }
+
+    pub fn new(store: &'a BlockStore, dialect: Dialect, deferring: Permit) -> Self {
+        let gots = Gots::new(deferring.account().clone());
+        let (deferred, absences, encoded) = Default::default();
+        Self { store, dialect, gots, deferred, deferring: Arc::new(deferring), absences, encoded }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -47,95 +73,169 @@ impl Reply {
     }
 
     /// May wait for the disk.
-    pub fn find_and_add(
-        &mut self,
-        id: &BlockId,
-        store: &Arc<BlockStore>,
-        pinned: &Allowance,
-        pool: &Arc<BufferPool>,
-    ) -> Result<(), Refusal> {
-        let mut pin = None;
-        let mut cache_buffer = |size| {
-            pin = pinned.take(size).filter(|_| !self.has_failed());
-            pin.as_ref().map(|_| pool.take(size as usize, true))
+    pub fn add(&mut self, id: &BlockId) -> Result<(), Refusal> {
+        let is_scarce = self.gots.account.is_half_full();
+        let holds_it = !(is_scarce || self.has_failed())
+            && self.deferred.is_empty()
+            && self.gots.held < MOST_HELD;
+        let cause = match self.store.find(id, if holds_it { Origin::Peer } else { Origin::Caller })
+        {
+            Ok(Some(_)) if self.has_failed() => return Ok(()),
+            // Only its encoding has a size, and the threads that read deferred blocks run no engine's code.
+            Ok(Some(Found::Memory(value @ Content::Value { .. }))) => {
+                let bytes =
+                    self.encoded.get(id).cloned().map_or_else(|| value.into_bytes(id), Ok)?;
+                self.append_deferred();
+                self.gots
+                    .append(id, self.encoded.entry(id.clone()).or_insert(bytes).clone().into());
+                return Ok(());
+            }
+            Ok(Some(found)) if holds_it => return Ok(self.gots.add(id, found)?),
+            Ok(Some(found)) => {
+                self.deferred.push((id.clone(), found.size() as usize));
+                return Ok(());
+            }
+            Ok(None) => None,
+            Err(error) => Some(cause_of_loss(error)?),
         };
-        match (store.find(id, &mut cache_buffer), pin) {
-            (Ok(Some(Found::Memory(Content::Bytes(bytes)))), Some(pin)) => {
-                let pinned = Bytes::from_owner(Pinned { bytes, _share: pin });
-                self.add(id, Some(Found::Memory(Content::Bytes(pinned))))
-            }
-            (Ok(found), _) => self.add(id, found),
-            (Err(StoreError::Lost { cause, .. }), _) => {
-                self.note_absence(id, Some(&cause.to_string()));
-                Ok(())
-            }
-            (Err(other), _) => Err(other.into()),
+        let has_room = self.absences.len() < if is_scarce { 1 } else { LONGEST_ERROR };
+        if has_room && fails_the_request(id, self.dialect) {
+            let _ = write!(self.absences, "{}", absence(id, cause.as_deref()));
         }
-    }
-
-    pub fn add(&mut self, id: &BlockId, found: Option<Found>) -> Result<(), Refusal> {
-        let data = match found {
-            None => {
-                self.note_absence(id, None);
-                return Ok(());
-            }
-            Some(_) if self.has_failed() => return Ok(()),
-            Some(Found::Memory(Content::Bytes(bytes))) if self.may_gather(&bytes) => {
-                RecordHead { kind: RecordKind::Got, id: id.clone(), data_len: bytes.len() }
-                    .encode(&mut self.gathered);
-                self.gathered.extend_from_slice(&bytes);
-                return Ok(());
-            }
-            Some(Found::Memory(Content::Bytes(bytes))) => bytes.into(),
-            Some(Found::Memory(value)) => {
-                let encoded = self.encoded.get_or_insert_default();
-                let bytes = encoded.get(id).cloned().map_or_else(|| value.into_bytes(id), Ok)?;
-                encoded.entry(id.clone()).or_insert(bytes).clone().into()
-            }
-            Some(Found::File(reader)) => {
-                let len = reader.len();
-                Body::from_reader(LossAsAbsence(reader), len)
-            }
-        };
-        self.gots.append(std::mem::take(&mut self.gathered));
-        self.gots.append(record_body(RecordKind::Got, id, data));
         Ok(())
     }
 
-    /// Copying a small block costs less than queueing it, but a tiny request must not make a large copy.
-    fn may_gather(&self, bytes: &Bytes) -> bool {
-        bytes.len() < 4096 && self.gots.len() + (self.gathered.len() as u64) < MOST_GATHERED
-    }
-
     pub fn into_body(mut self) -> Result<Body, Refusal> {
-        self.gots.append(std::mem::take(&mut self.gathered));
-        if self.has_failed() { Err(self.absences.into()) } else { Ok(self.gots) }
+        self.append_deferred();
+        if self.has_failed() { Err(self.absences.into()) } else { Ok(self.gots.finish()) }
     }
 
-    /// Dialect 1.0 leaves a block out, but Spark's reducer would wait for a shuffle block for ever.
-    fn note_absence(&mut self, id: &BlockId, cause: Option<&str>) {
-        if (self.dialect.has_error_acks() || id.shuffle_id().is_some())
-            && self.absences.len() < LONGEST_ERROR
-        {
-            let _ = writeln!(self.absences, "{}", Absence { name: &id.to_string(), cause });
+    fn append_deferred(&mut self) {
+        let len: usize = self.deferred.iter().map(|(id, size)| record_size(id, *size)).sum();
+        let mut blocks = mem::take(&mut self.deferred).into_iter();
+        let (store, permit) = (self.store.clone(), Arc::clone(&self.deferring));
+        let next = move || {
+            let _counts_the_list = &permit;
+            let mut gots = Gots::new(Account::unlimited());
+            for (id, size) in blocks.by_ref().take(DEFERRED_AT_A_TIME) {
+                match store.peek(&id)? {
+                    Some(found) if found.size() == size as u64 && !found.is_value() => {
+                        gots.add(&id, found)?;
+                    }
+                    Some(_) => return Err(replaced(&id)),
+                    None => return Err(io::Error::other(absence(&id, None))),
+                }
+            }
+            Ok(gots.finish())
+        };
+        self.gots.flush();
+        self.gots.body.append(Body::deferred(next, len as u64));
+    }
+}
+
+/// Got records, whose memory counts in an account.
+struct Gots {
+    account: Account,
+    body: Body,
+    /// Records that follow `body`. Copying a small block costs less than queueing it.
+    gathered: Vec<u8>,
+    held: usize,
+}
+
+impl Gots {
+    fn new(account: Account) -> Self {
+        Self { account, body: Body::default(), gathered: Vec::new(), held: 0 }
+    }
+
+    fn add(&mut self, id: &BlockId, found: Found) -> Result<(), StoreError> {
+        match found {
+            Found::Memory(Content::Bytes(bytes)) if bytes.len() < COPY_BELOW => {
+                self.held += self.gather_head(id, bytes.len()) + bytes.len();
+                self.gathered.extend_from_slice(&bytes);
+                if self.gathered.len() >= 60 << 10 {
+                    self.flush();
+                }
+            }
+            other => self.append(id, data_of(id, other)?.counted()),
         }
+        Ok(())
+    }
+
+    fn append(&mut self, id: &BlockId, data: Body) {
+        self.held += self.gather_head(id, data.len() as usize) + RECORD_OVERHEAD;
+        self.flush();
+        self.body.append(data);
+    }
+
+    /// Returns its length.
+    fn gather_head(&mut self, id: &BlockId, data_len: usize) -> usize {
+        let before = self.gathered.len();
+        RecordHead { kind: RecordKind::Got, id: id.clone(), data_len }.encode(&mut self.gathered);
+        self.gathered.len() - before
+    }
+
+    fn flush(&mut self) {
+        if !self.gathered.is_empty() {
+            let permit = self.account.take(self.gathered.len() + RECORD_OVERHEAD);
+            self.body.append(
+                Body::from(permit.attach_to(Bytes::copy_from_slice(&self.gathered))).counted(),
+            );
+            self.gathered.clear();
+        }
+    }
+
+    fn finish(mut self) -> Body {
+        self.flush();
+        self.body
     }
 }
 
 /// Refuses, before anything is read, a request whose answer could not be sent.
-pub(super) fn check_size<'a>(
-    ids: impl Iterator<Item = &'a BlockId>,
+pub(super) fn check_size(
+    ids: impl Iterator<Item = BlockId>,
     store: &BlockStore,
     limits: &Limits,
 ) -> Result<(), NetError> {
-    let record_size = |id: &BlockId| {
-        let (_, status) = store.describe(id)?;
-        let head = RecordHead { kind: RecordKind::Got, id: id.clone(), data_len: 0 };
-        Some(status.size().saturating_add(head.encoded_len() as u64))
-    };
-    let size = ids.filter_map(record_size).fold(0, u64::saturating_add);
-    let limit = limits.largest_message();
+    let size_of =
+        |id| Some(store.describe(&id)?.1.size().saturating_add(record_size(&id, 0) as u64));
+    let (size, limit) =
+        (ids.filter_map(size_of).fold(0, u64::saturating_add), limits.largest_message());
     if size > limit as u64 { Err(NetError::TooLarge { size, limit }) } else { Ok(()) }
+}
+
+fn record_size(id: &BlockId, data_len: usize) -> usize {
+    RecordHead { kind: RecordKind::Got, id: id.clone(), data_len }.encoded_len() + data_len
+}
+
+fn data_of(id: &BlockId, found: Found) -> Result<Body, StoreError> {
+    Ok(match found {
+        // The store counts a block of this size for as long as it is lent.
+        Found::Memory(Content::Bytes(bytes)) if bytes.len() >= COPY_BELOW => {
+            Body::from(bytes).counted()
+        }
+        Found::Memory(content) => content.into_bytes(id)?.into(),
+        Found::File(reader) => {
+            let len = reader.len();
+            Body::from_file(LossAsAbsence(reader), len)
+        }
+    })
+}
+
+/// Dialect 1.0 leaves a block out, but Spark's reducer would wait for a shuffle block for ever.
+fn fails_the_request(id: &BlockId, dialect: Dialect) -> bool {
+    dialect.has_error_acks() || id.shuffle_id().is_some()
+}
+
+fn cause_of_loss(error: StoreError) -> Result<String, StoreError> {
+    if let StoreError::Lost { cause, .. } = error { Ok(cause.to_string()) } else { Err(error) }
+}
+
+fn absence(id: &BlockId, cause: Option<&str>) -> String {
+    format!("{}\n", Absence { name: &id.to_string(), cause })
+}
+
+fn replaced(id: &BlockId) -> io::Error {
+    io::Error::other(format!("{BUSY}block {id} was replaced while it was being read"))
 }
 
 /// Words a failure in the middle of a reply so that the client knows which block it is about.
@@ -144,28 +244,12 @@ struct LossAsAbsence(BlockReader);
 impl Read for LossAsAbsence {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read_into(buffer).map_err(|error| match error {
-            StoreError::Lost { id, .. } if self.0.was_replaced() => {
-                io::Error::other(format!("{BUSY}block {id} was replaced while it was being read"))
-            }
+            StoreError::Lost { id, .. } if self.0.was_replaced() => replaced(&id),
             StoreError::Lost { id, cause } => {
                 let cause = (!self.0.is_gone()).then(|| cause.to_string());
-                io::Error::other(
-                    Absence { name: &id.to_string(), cause: cause.as_deref() }.to_string(),
-                )
+                io::Error::other(absence(&id, cause.as_deref()).trim_end())
             }
             other => io::Error::other(other),
         })
-    }
-}
-
-/// A block that was read into memory for a reply, which keeps it alive after it has been evicted.
-struct Pinned {
-    bytes: Bytes,
-    _share: Share,
-}
-
-impl AsRef<[u8]> for Pinned {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
     }
 }

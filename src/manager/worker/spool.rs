@@ -1,9 +1,9 @@
-//! A large put that goes to its file as it arrives.
+//! A large put that goes into the store as it arrives.
 
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use super::answer::{Answer, StartedPut};
+use super::answer::{Answer, refusal, refusal_text};
 use crate::block::{BlockId, StorageLevel};
 use crate::manager::node::Node;
 use crate::net::{Responder, Spool};
@@ -24,9 +24,10 @@ impl PutSpool {
         id: BlockId,
         level: StorageLevel,
         head_len: usize,
+        data_len: usize,
     ) -> Result<Self, StoreError> {
         Ok(Self {
-            writer: node.store.writer(id.clone(), level)?,
+            writer: node.store.writer_for_peer(id.clone(), level, data_len)?,
             node,
             id,
             level,
@@ -39,7 +40,10 @@ impl Write for PutSpool {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let skipped = self.head_left.min(bytes.len());
         self.head_left -= skipped;
-        self.writer.write(&bytes[skipped..]).map(|()| bytes.len()).map_err(io::Error::other)
+        self.writer
+            .write(&bytes[skipped..])
+            .map_err(|error| io::Error::other(refusal_text(&error)))?;
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -52,10 +56,11 @@ impl Spool for PutSpool {
         let Self { node, id, level, writer, .. } = *self;
         match node.finish_streamed(&id, level, writer) {
             Ok(report) => {
-                Answer::new(None, vec![StartedPut { id, level, report }], responder, None)
-                    .send_once_complete();
+                let mut answer = Answer::default();
+                answer.add(id, level, report);
+                answer.send_once_complete(None, responder);
             }
-            Err(cause) => responder.answer(Err(cause.into())),
+            Err(cause) => responder.answer(Err(refusal(cause))),
         }
     }
 }

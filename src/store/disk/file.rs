@@ -1,14 +1,16 @@
 //! What the index remembers of a block's file. The file itself holds the bare bytes, as in Spark.
 
-use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{fs, io};
 
+use log::warn;
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::{DiskStore, FileWriter, remove_file};
+use super::space::Space;
+use crate::budget::Permit;
 
 /// The bytes under one checksum: few enough to be checked while they are still in the CPU's cache.
 pub(in crate::store) const SPAN: usize = 256 << 10;
@@ -17,12 +19,14 @@ pub(in crate::store) struct StoredFile {
     pub(super) place: Place,
     pub(super) offset: u64,
     pub(super) checksums: Checksums,
+    pub(super) _index: Permit,
 }
 
 pub(super) enum Place {
     /// The file named for the block.
     Own {
         generation: u64,
+        _space: Space,
     },
     /// A file that has not been given that name yet.
     Aside(Box<Path>),
@@ -73,31 +77,30 @@ impl StoredFile {
 
 /// A file that holds the segments of many blocks. It is deleted when nothing refers to it.
 pub(in crate::store) struct SharedFile {
-    pub(super) disk: Arc<DiskStore>,
-    path: PathBuf,
+    pub(super) path: PathBuf,
     /// The end of the last segment that was committed.
-    pub(super) len: AtomicU64,
+    pub(super) len: Mutex<u64>,
+    pub(super) space: Mutex<Space>,
 }
 
 impl SharedFile {
-    pub(super) fn new(disk: Arc<DiskStore>, path: PathBuf) -> Self {
-        Self { disk, path, len: 0.into() }
-    }
-
-    pub(super) fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// Only one may exist at a time.
-    pub fn appender(self: &Arc<Self>) -> FileWriter {
-        FileWriter::appending(Arc::clone(self))
+    pub(super) fn new(path: PathBuf, space: Space) -> Self {
+        Self { path, len: Mutex::new(0), space: Mutex::new(space) }
     }
 }
 
 impl Drop for SharedFile {
     fn drop(&mut self) {
         remove_file(&self.path);
-        self.disk.release(self.len.load(Relaxed));
+    }
+}
+
+pub(super) fn remove_file(path: &Path) {
+    match fs::remove_file(path) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+            warn!("cannot delete {path:?}: {cause}");
+        }
+        _ => {}
     }
 }
 
@@ -122,7 +125,12 @@ mod tests {
         let bytes: Vec<u8> = (0..SPAN + 100).map(|i| (i % 251) as u8).collect();
         let mut checksums = Checksums::default();
         bytes.chunks(1000).for_each(|chunk| checksums.extend(chunk));
-        let stored = StoredFile { place: Place::Own { generation: 1 }, offset: 0, checksums };
+        let stored = StoredFile {
+            place: Place::Aside(Path::new("").into()),
+            offset: 0,
+            checksums,
+            _index: crate::budget::Account::unlimited().take(0),
+        };
 
         let file = SevenBytesAtATime(bytes);
         let mut read = vec![0; SPAN + 100];

@@ -6,16 +6,17 @@ use std::{fs, io};
 use log::warn;
 use parking_lot::RwLock;
 
-use super::StoreError;
 use super::scratch::ScratchDir;
+use super::space::FileSystem;
 use crate::block::BlockId;
+use crate::store::StoreError;
 
 const SUBDIRECTORIES: usize = 64;
 /// File systems allow 255 bytes, and a shortened name needs room for its ending.
 const LONGEST_NAME: usize = 220;
 
 pub(super) struct DiskBlockManager {
-    dirs: Vec<ScratchDir>,
+    dirs: Vec<(ScratchDir, FileSystem)>,
     /// Held for reading while a file is made, so that none appears after the directories are deleted.
     is_closed: RwLock<bool>,
 }
@@ -25,7 +26,9 @@ impl DiskBlockManager {
     pub fn create(roots: &[PathBuf], lock_name: &str) -> Result<Self, StoreError> {
         let (mut dirs, mut errors) = (Vec::new(), Vec::new());
         for root in roots {
-            match ScratchDir::create(root, lock_name) {
+            match ScratchDir::create(root, lock_name)
+                .and_then(|dir| Ok((dir, FileSystem::of(root)?)))
+            {
                 Ok(dir) => dirs.push(dir),
                 Err(cause) => errors
                     .push(StoreError::UnusableRoot { path: root.clone(), cause: cause.into() }),
@@ -44,7 +47,11 @@ impl DiskBlockManager {
 
     pub fn directory_of(&self, name: &str) -> PathBuf {
         let (root, subdirectory) = placement(name, self.dirs.len());
-        self.dirs[root].path().join(format!("{subdirectory:02x}"))
+        self.dirs[root].0.path().join(format!("{subdirectory:02x}"))
+    }
+
+    pub fn file_system_of(&self, name: &str) -> FileSystem {
+        self.dirs[placement(name, self.dirs.len()).0].1
     }
 
     pub fn path_of(&self, id: &BlockId, generation: u64) -> PathBuf {
@@ -55,7 +62,7 @@ impl DiskBlockManager {
     /// searches that making and renaming a small file would take among the blocks.
     pub fn aside_path(&self, id: &BlockId, number: u64) -> PathBuf {
         let (root, _) = placement(id.name(), self.dirs.len());
-        self.dirs[root].path().join(format!(".partial/{number}"))
+        self.dirs[root].0.path().join(format!(".partial/{number}"))
     }
 
     /// Has `make` put a file at `path`. Directories are made on demand, and again if a cleaner took them.
@@ -71,6 +78,7 @@ impl DiskBlockManager {
         let make_directories = || {
             self.dirs
                 .iter()
+                .map(|(dir, _)| dir)
                 .filter(|dir| path.starts_with(dir.path()))
                 .try_for_each(ScratchDir::restore)?;
             path.parent().map_or(Ok(()), fs::create_dir_all)
@@ -86,7 +94,7 @@ impl DiskBlockManager {
 
     pub fn close(&self) {
         if !std::mem::replace(&mut *self.is_closed.write(), true) {
-            self.dirs.iter().for_each(ScratchDir::delete);
+            self.dirs.iter().for_each(|(dir, _)| dir.delete());
         }
     }
 

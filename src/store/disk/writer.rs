@@ -5,20 +5,22 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use log::warn;
 
-use super::file::{Checksums, Place};
-use super::{DiskStore, SPAN, SharedFile, StoreError, StoredFile, remove_file};
+use super::disk_store::DiskStore;
+use super::file::{Checksums, Place, SPAN, SharedFile, StoredFile, remove_file};
+use super::space::Space;
 use crate::block::BlockId;
+use crate::budget::Account;
+use crate::store::StoreError;
 
 /// Touches the disk only from the first write on. Dropping it uncommitted undoes its writes.
 pub(in crate::store) struct FileWriter {
     disk: Arc<DiskStore>,
     path: PathBuf,
-    /// The file that it appends to, unless it writes one of its own.
-    shared: Option<Arc<SharedFile>>,
+    /// `None` once it is committed.
+    target: Option<Target>,
     offset: u64,
     checksums: Checksums,
     file: Option<File>,
@@ -27,14 +29,40 @@ pub(in crate::store) struct FileWriter {
     pub stays_open: bool,
 }
 
+enum Target {
+    Own(Space),
+    Shared(Arc<SharedFile>),
+}
+
 impl FileWriter {
-    pub(super) fn aside(disk: Arc<DiskStore>, path: PathBuf) -> Self {
-        let checksums = Checksums::default();
+    pub fn write_whole(
+        disk: &Arc<DiskStore>,
+        id: &BlockId,
+        generation: u64,
+        bytes: &[u8],
+    ) -> Result<Arc<StoredFile>, StoreError> {
+        let mut writer = Self::aside(disk, id);
+        writer.write(bytes)?;
+        writer.commit(id, generation)
+    }
+
+    /// Writes aside, so that a half-written file is never under the block's name.
+    pub fn aside(disk: &Arc<DiskStore>, id: &BlockId) -> Self {
+        Self::new(disk, disk.next_aside_path(id), Target::Own(disk.empty_space(id.name())), 0)
+    }
+
+    /// Only one may exist for a file at a time.
+    pub fn appending(disk: &Arc<DiskStore>, shared: &Arc<SharedFile>) -> Self {
+        Self::new(disk, shared.path.clone(), Target::Shared(Arc::clone(shared)), *shared.len.lock())
+    }
+
+    fn new(disk: &Arc<DiskStore>, path: PathBuf, target: Target, offset: u64) -> Self {
+        let (disk, target, checksums) = (Arc::clone(disk), Some(target), Checksums::default());
         Self {
             disk,
             path,
-            shared: None,
-            offset: 0,
+            target,
+            offset,
             checksums,
             file: None,
             is_dirty: false,
@@ -42,22 +70,14 @@ impl FileWriter {
         }
     }
 
-    pub(super) fn appending(shared: Arc<SharedFile>) -> Self {
-        let mut writer = Self::aside(Arc::clone(&shared.disk), shared.path().into());
-        writer.offset = shared.len.load(Relaxed);
-        writer.shared = Some(shared);
-        writer
-    }
-
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), StoreError> {
+        self.resize_space(self.offset + self.checksums.len + bytes.len() as u64)?;
         // A file that has vanished since the last write must not be made again, with a hole in it.
         let open =
             || File::options().write(true).create(!self.is_dirty).truncate(false).open(&self.path);
         let file =
-            self.file.take().map_or_else(|| self.disk.layout.make_file(&self.path, open), Ok)?;
+            self.file.take().map_or_else(|| self.disk.layout().make_file(&self.path, open), Ok)?;
         self.is_dirty = true;
-        self.disk.reserve(bytes.len() as u64)?;
-        let end = self.checksums.len + bytes.len() as u64;
         preallocate(&file, self.offset + self.checksums.len, bytes.len());
         // Summing a chunk first brings it into the CPU's cache faster than the kernel's copy would.
         let written = bytes.chunks(4 * SPAN).try_for_each(|chunk| {
@@ -65,15 +85,14 @@ impl FileWriter {
             self.checksums.extend(chunk);
             file.write_all_at(chunk, position)
         });
-        self.disk.release(end - self.checksums.len);
-        self.file = Some(file).filter(|_| self.stays_open);
+        self.file = self.stays_open.then_some(file);
         let written = written.map_err(|cause| StoreError::from_io(&self.path, cause));
         written.inspect_err(|error| self.disk.warn_of(error))
     }
 
     /// Does all that can run out of space or descriptors, which is making the file of an empty block.
     pub fn prepare_commit(&mut self) -> Result<(), StoreError> {
-        if self.shared.is_none() && !self.is_dirty {
+        if matches!(self.target, Some(Target::Own(_))) && !self.is_dirty {
             self.write(&[])?;
         }
         self.file = None;
@@ -86,41 +105,48 @@ impl FileWriter {
             place: Place::Aside(self.path.as_path().into()),
             offset: self.offset,
             checksums: self.checksums.clone(),
+            _index: Account::unlimited().take(0),
         }
     }
 
     pub fn commit(mut self, id: &BlockId, generation: u64) -> Result<Arc<StoredFile>, StoreError> {
-        let place = match self.shared.take() {
-            Some(shared) => {
-                shared.len.fetch_add(self.checksums.len, Relaxed);
+        self.prepare_commit()?;
+        if let Some(Target::Own(_)) = self.target {
+            self.disk.move_into_place(&self.path, id, generation)?;
+        }
+        let place = match self.target.take().expect("only a commit takes it") {
+            Target::Own(_space) => Place::Own { generation, _space },
+            Target::Shared(shared) => {
+                *shared.len.lock() += self.checksums.len;
                 Place::Shared(shared)
             }
-            None => {
-                self.prepare_commit()?;
-                self.disk.move_into_place(&self.path, id, generation)?;
-                Place::Own { generation }
-            }
         };
-        self.is_dirty = false;
-        Ok(Arc::new(StoredFile {
-            place,
-            offset: self.offset,
-            checksums: std::mem::take(&mut self.checksums),
-        }))
+        let checksums = std::mem::take(&mut self.checksums);
+        let _index = self.disk.index_permit(id, checksums.len as usize / SPAN);
+        Ok(Arc::new(StoredFile { place, offset: self.offset, checksums, _index }))
     }
 
-    fn cut_back(&self) -> io::Result<()> {
+    fn resize_space(&mut self, len: u64) -> Result<(), StoreError> {
+        match &mut self.target {
+            Some(Target::Own(space)) => space.resize(len, &self.path),
+            Some(Target::Shared(shared)) => shared.space.lock().resize(len, &self.path),
+            None => Ok(()),
+        }
+    }
+
+    fn cut_back(&mut self) -> io::Result<()> {
+        self.resize_space(self.offset)?;
         File::options().write(true).open(&self.path)?.set_len(self.offset)
     }
 }
 
 impl Drop for FileWriter {
     fn drop(&mut self) {
-        self.disk.release(self.checksums.len);
-        match self.shared {
+        match self.target {
             _ if !self.is_dirty || self.disk.is_closed() => {}
-            None => remove_file(&self.path),
-            Some(_) => self
+            None => {}
+            Some(Target::Own(_)) => remove_file(&self.path),
+            Some(Target::Shared(_)) => self
                 .cut_back()
                 .unwrap_or_else(|cause| warn!("cannot truncate {:?}: {cause}", self.path)),
         }

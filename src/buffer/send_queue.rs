@@ -1,0 +1,118 @@
+//! The bytes that are next in line for a socket, arranged for one vectored write.
+
+use std::collections::VecDeque;
+use std::hint::black_box;
+use std::io::{self, IoSlice, Write};
+use std::ops::Range;
+
+use bytes::{Buf, Bytes};
+
+/// Below this size, copying bytes costs less than giving the kernel another slice.
+pub(crate) const COPY_BELOW: usize = 4096;
+/// Well under `IOV_MAX`, past which a write fails.
+const MAX_SLICES: usize = 64;
+const CACHE_LINE: usize = 64;
+
+#[derive(Debug, Default)]
+pub(crate) struct SendQueue {
+    /// Headers and small payloads, back to back.
+    copied: Vec<u8>,
+    segments: VecDeque<Segment>,
+    len: usize,
+    /// How many of the first segments have been prefetched.
+    prefetched: usize,
+}
+
+#[derive(Debug)]
+enum Segment {
+    Copied(Range<usize>),
+    Shared(Bytes),
+}
+
+impl SendQueue {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The memory that it keeps between writes.
+    pub fn capacity(&self) -> usize {
+        self.copied.capacity() + self.segments.capacity() * size_of::<Segment>()
+    }
+
+    /// Whether another message would no longer make the write cheaper. What is copied counts
+    /// for more, since its buffer stays with the connection.
+    pub fn is_full(&self) -> bool {
+        self.len >= 1 << 20 || self.copied.len() >= 256 << 10 || self.segments.len() >= MAX_SLICES
+    }
+
+    /// Queues what `encode` appends.
+    pub fn push_with(&mut self, encode: impl FnOnce(&mut Vec<u8>)) {
+        let start = self.copied.len();
+        encode(&mut self.copied);
+        let end = self.copied.len();
+        self.len += end - start;
+        match self.segments.back_mut() {
+            Some(Segment::Copied(range)) => range.end = end,
+            _ => self.segments.push_back(Segment::Copied(start..end)),
+        }
+    }
+
+    pub fn push(&mut self, payload: Bytes) {
+        if payload.len() < COPY_BELOW {
+            self.push_with(|copied| copied.extend_from_slice(&payload));
+        } else {
+            self.len += payload.len();
+            self.segments.push_back(Segment::Shared(payload));
+        }
+    }
+
+    /// Reads the shared bytes into the CPU's cache. Plain loads overlap their misses far better
+    /// than the kernel's copy does.
+    pub fn prefetch(&mut self) {
+        for segment in self.segments.range(self.prefetched..) {
+            if let Segment::Shared(bytes) = segment {
+                black_box(bytes.iter().step_by(CACHE_LINE).fold(0, |sum, byte| sum ^ byte));
+            }
+        }
+        self.prefetched = self.segments.len();
+    }
+
+    /// Writes once. The queue must not be empty.
+    pub fn write_to(&mut self, out: &mut (impl Write + ?Sized)) -> io::Result<usize> {
+        let mut slices = [IoSlice::new(&[]); MAX_SLICES];
+        for (slice, segment) in slices.iter_mut().zip(&self.segments) {
+            *slice = IoSlice::new(match segment {
+                Segment::Copied(range) => &self.copied[range.clone()],
+                Segment::Shared(bytes) => bytes,
+            });
+        }
+        let written = out.write_vectored(&slices[..self.segments.len().min(MAX_SLICES)])?;
+        self.consume(written);
+        if written == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(written) }
+    }
+
+    fn consume(&mut self, mut count: usize) {
+        self.len -= count;
+        while let Some(segment) = self.segments.front_mut() {
+            match segment {
+                Segment::Copied(range) if count < range.len() => {
+                    range.start += count;
+                    return;
+                }
+                Segment::Shared(bytes) if count < bytes.len() => {
+                    bytes.advance(count);
+                    return;
+                }
+                Segment::Copied(range) => count -= range.len(),
+                Segment::Shared(bytes) => count -= bytes.len(),
+            }
+            self.segments.pop_front();
+            self.prefetched = self.prefetched.saturating_sub(1);
+        }
+        self.copied.clear();
+    }
+}

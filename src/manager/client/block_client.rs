@@ -1,0 +1,331 @@
+//! The calls that one node makes of others.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::batch::BatchGet;
+use super::control::Control;
+use super::get::Get;
+use super::get_streamed::StreamedGet;
+use super::put::{Put, PutReceipt};
+use super::retry::{Exchange, Patience, Retrying};
+use crate::block::{BlockId, BlockSelector, StorageLevel};
+use crate::manager::failover::Failover;
+use crate::manager::protocol::NodeCall;
+use crate::manager::{Error, NodeStatus};
+use crate::master::BlockManagerMaster;
+use crate::net::{Body, ConnectionManagerId, MessageSender, Promise, Resolver};
+
+/// Enough for a replica, and a repair from that replica. Puts that keep coming cannot prolong it.
+const REMOVAL_ROUNDS: usize = 3;
+
+/// Puts blocks to other nodes and gets them back. The nodes may be blockwire or Spark.
+///
+/// A refused or lost connection is retried twice, and a busy node for half a minute.
+///
+/// ```
+/// use blockwire::{BlockClient, BlockId, BlockManager, ConnectionManager, StorageLevel};
+///
+/// let node = BlockManager::start(Default::default())?;
+/// let connections = ConnectionManager::start(Default::default())?;
+/// let client = BlockClient::new(connections.sender());
+///
+/// let id = BlockId::new("greeting")?;
+/// client.put(node.id(), &id, "hello", StorageLevel::MEMORY_AND_DISK_SER)?;
+/// assert_eq!(client.get(node.id(), &id)?.unwrap(), "hello");
+/// # Ok::<(), blockwire::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct BlockClient {
+    sender: MessageSender,
+    patience: Patience,
+}
+
+impl BlockClient {
+    /// A client that sends through `sender`, with its timeout and its way of waiting for room.
+    pub fn new(sender: MessageSender) -> Self {
+        Self { sender, patience: Patience { reconnects: 2, while_busy: Duration::from_secs(30) } }
+    }
+
+    /// The same client, which retries a refused or lost connection this many times, and a busy
+    /// node for this long.
+    #[must_use]
+    pub fn with_retries(self, reconnects: u8, while_busy: Duration) -> Self {
+        Self { patience: Patience { reconnects, while_busy }, ..self }
+    }
+
+    /// Stores a block at `peer`. Success means that the node holds a block of that name.
+    pub fn put(
+        &self,
+        peer: ConnectionManagerId,
+        id: &BlockId,
+        data: impl Into<Bytes>,
+        level: StorageLevel,
+    ) -> Result<PutReceipt, Error> {
+        self.put_async(peer, id, data, level).wait()
+    }
+
+    /// [`put`](Self::put) without waiting.
+    pub fn put_async(
+        &self,
+        peer: ConnectionManagerId,
+        id: &BlockId,
+        data: impl Into<Bytes>,
+        level: StorageLevel,
+    ) -> Promise<PutReceipt, Error> {
+        let data = data.into();
+        self.put_own_async(peer, id, move || data.clone().into(), level)
+    }
+
+    /// Like [`put_async`](Self::put_async), for a block that is not in memory. `data` is called for
+    /// each attempt, and usually sets up a [reader](Body::from_reader). Both may block.
+    pub fn put_streamed_async(
+        &self,
+        peer: ConnectionManagerId,
+        id: &BlockId,
+        data: impl Fn() -> Body + Send + 'static,
+        level: StorageLevel,
+    ) -> Promise<PutReceipt, Error> {
+        self.try_put_streamed_async(peer, id, move || Ok(data()), level)
+    }
+
+    /// The same with a `data` that can fail, which fails the put with [`Body`](crate::NetError::Body).
+    ///
+    /// ```
+    /// # use blockwire::{BlockId, BlockManager, Body, StorageLevel};
+    /// # let node = BlockManager::start(Default::default())?;
+    /// let open = || {
+    ///     let file = std::fs::File::open("README.md")?;
+    ///     let len = file.metadata()?.len();
+    ///     Ok(Body::from_reader(file, len))
+    /// };
+    /// let id = BlockId::new("readme")?;
+    /// node.client().try_put_streamed_async(node.id(), &id, open, StorageLevel::DISK_ONLY).wait()?;
+    /// # Ok::<(), blockwire::Error>(())
+    /// ```
+    pub fn try_put_streamed_async(
+        &self,
+        peer: ConnectionManagerId,
+        id: &BlockId,
+        data: impl Fn() -> io::Result<Body> + Send + 'static,
+        level: StorageLevel,
+    ) -> Promise<PutReceipt, Error> {
+        self.begin(peer, |resolver| Put {
+            id: id.clone(),
+            data,
+            has_engine_code: true,
+            level,
+            resolver,
+        })
+    }
+
+    /// A block from `peer`, or `None` if it has none of that name.
+    pub fn get(&self, peer: ConnectionManagerId, id: &BlockId) -> Result<Option<Bytes>, Error> {
+        self.get_async(peer, id).wait()
+    }
+
+    /// [`get`](Self::get) without waiting.
+    pub fn get_async(
+        &self,
+        peer: ConnectionManagerId,
+        id: &BlockId,
+    ) -> Promise<Option<Bytes>, Error> {
+        self.begin(peer, |resolver| Get { id: id.clone(), resolver })
+    }
+
+    /// Several blocks from `peer` in few messages. There is one result for each id, in order, and
+    /// a block that is missing or damaged does not fail the others.
+    ///
+    /// Blocks of 16 KiB or more may share the buffer that they came in.
+    ///
+    /// ```
+    /// # use blockwire::{BlockId, BlockManager, StorageLevel};
+    /// # let node = BlockManager::start(Default::default())?;
+    /// let ids = [BlockId::rdd(0, 0), BlockId::rdd(0, 1)];
+    /// node.put(&ids[1], "x", StorageLevel::DISK_ONLY)?;
+    /// let results = node.client().get_many(node.id(), &ids)?;
+    /// assert!(matches!(results[..], [Ok(None), Ok(Some(_))]));
+    /// # Ok::<(), blockwire::Error>(())
+    /// ```
+    pub fn get_many(
+        &self,
+        peer: ConnectionManagerId,
+        ids: &[BlockId],
+    ) -> Result<Vec<Result<Option<Bytes>, Error>>, Error> {
+        self.get_many_async(peer, ids).wait()
+    }
+
+    /// [`get_many`](Self::get_many) without waiting.
+    pub fn get_many_async(
+        &self,
+        peer: ConnectionManagerId,
+        ids: &[BlockId],
+    ) -> Promise<Vec<Result<Option<Bytes>, Error>>, Error> {
+        if ids.is_empty() {
+            return Promise::settled(Ok(Vec::new()));
+        }
+        self.begin(peer, |resolver| BatchGet::new(ids.to_vec(), resolver))
+    }
+
+    /// A block from the first of `holders` that delivers it. `None` means that they all lack it,
+    /// and [`Error::Unreachable`] that some could not say.
+    pub fn get_from_any_async(
+        &self,
+        holders: Vec<ConnectionManagerId>,
+        id: &BlockId,
+    ) -> Promise<Option<Bytes>, Error> {
+        let (resolver, promise) = self.sender.promise();
+        self.clone().try_holders(Failover::new(holders), id.clone(), Self::get_async, resolver);
+        promise
+    }
+
+    /// Like [`get_from_any_async`](Self::get_from_any_async), for a block that is too large to hold.
+    /// `open` makes a writer for each attempt, and both may block. The promise is of the writer that
+    /// got the whole block. The others are dropped.
+    ///
+    /// ```
+    /// # use blockwire::{BlockId, BlockManager, Body, StorageLevel};
+    /// # let node = BlockManager::start(Default::default())?;
+    /// let (client, id) = (node.client(), BlockId::new("sevens")?);
+    /// let sevens = || Body::from_reader(std::io::repeat(7), 5 << 20);
+    /// client.put_streamed_async(node.id(), &id, sevens, StorageLevel::DISK_ONLY).wait()?;
+    /// let written = client.get_streamed_async(vec![node.id()], &id, Vec::new).wait()?;
+    /// assert_eq!(written.unwrap().len(), 5 << 20);
+    /// # Ok::<(), blockwire::Error>(())
+    /// ```
+    pub fn get_streamed_async<W: Write + Send + 'static>(
+        &self,
+        holders: Vec<ConnectionManagerId>,
+        id: &BlockId,
+        open: impl Fn() -> W + Send + Sync + 'static,
+    ) -> Promise<Option<W>, Error> {
+        self.try_get_streamed_async(holders, id, move || Ok(open()))
+    }
+
+    /// The same with an `open` that can fail, which fails the get with [`Sink`](crate::NetError::Sink).
+    pub fn try_get_streamed_async<W: Write + Send + 'static>(
+        &self,
+        holders: Vec<ConnectionManagerId>,
+        id: &BlockId,
+        open: impl Fn() -> io::Result<W> + Send + Sync + 'static,
+    ) -> Promise<Option<W>, Error> {
+        let open = Arc::new(open);
+        let (resolver, promise) = self.sender.promise();
+        let get = move |client: &Self, holder, id: &BlockId| {
+            client.begin(holder, |resolver| StreamedGet {
+                id: id.clone(),
+                open: Arc::clone(&open),
+                writer: None,
+                resolver,
+            })
+        };
+        self.clone().try_holders(Failover::new(holders), id.clone(), get, resolver);
+        promise
+    }
+
+    /// Removes blocks from `peer`, and says how many it had.
+    pub fn remove_async(
+        &self,
+        peer: ConnectionManagerId,
+        blocks: impl Into<BlockSelector>,
+    ) -> Promise<usize, Error> {
+        self.begin(peer, |resolver| Control {
+            call: NodeCall::Remove { blocks: blocks.into() },
+            resolver,
+        })
+    }
+
+    /// Removes blocks from every node that holds any, and says how many copies went.
+    /// If a node cannot be reached, the others are still cleared.
+    pub fn remove_everywhere(
+        &self,
+        master: &dyn BlockManagerMaster,
+        blocks: impl Into<BlockSelector>,
+    ) -> Result<usize, Error> {
+        let blocks = blocks.into();
+        let (mut total, mut failures) = (0_usize, Vec::new());
+        // A node answers once its replicas have landed, and the next round finds those.
+        for _ in 0..REMOVAL_ROUNDS {
+            let mut holders = master.holders(&blocks)?;
+            holders.retain(|holder| failures.iter().all(|(failed, _)| failed != holder));
+            if holders.is_empty() {
+                break;
+            }
+            let remove = |peer| (peer, self.remove_async(peer, blocks.clone()));
+            for (peer, removal) in holders.into_iter().map(remove).collect::<Vec<_>>() {
+                match removal.wait() {
+                    Ok(count) => total = total.saturating_add(count),
+                    Err(cause) => failures.push((peer, cause)),
+                }
+            }
+        }
+        failures.pop().map_or(Ok(total), |(_, cause)| Err(cause))
+    }
+
+    /// The counters of `peer`.
+    pub fn status_async(&self, peer: ConnectionManagerId) -> Promise<NodeStatus, Error> {
+        self.begin(peer, |resolver| Control { call: NodeCall::Status, resolver })
+    }
+
+    /// A put whose `data` is ours, and so may be called on the loop.
+    pub(in crate::manager) fn put_own_async(
+        &self,
+        peer: ConnectionManagerId,
+        id: &BlockId,
+        data: impl Fn() -> Body + Send + 'static,
+        level: StorageLevel,
+    ) -> Promise<PutReceipt, Error> {
+        let data = move || Ok(data());
+        self.begin(peer, |resolver| Put {
+            id: id.clone(),
+            data,
+            has_engine_code: false,
+            level,
+            resolver,
+        })
+    }
+
+    pub(in crate::manager) fn sender(&self) -> &MessageSender {
+        &self.sender
+    }
+
+    /// The same client for work that earlier work bounds, and that may be sent from the loop.
+    pub(in crate::manager) fn for_follow_ups(self) -> Self {
+        Self { sender: self.sender.for_follow_ups(), ..self }
+    }
+
+    fn begin<T, X: Exchange>(
+        &self,
+        peer: ConnectionManagerId,
+        exchange: impl FnOnce(Resolver<T, Error>) -> X,
+    ) -> Promise<T, Error> {
+        let (resolver, promise) = self.sender.promise();
+        Retrying::begin(exchange(resolver), peer, self.patience, &self.sender);
+        promise
+    }
+
+    fn try_holders<T: Send + 'static>(
+        self,
+        mut failover: Failover,
+        id: BlockId,
+        get: impl Fn(&Self, ConnectionManagerId, &BlockId) -> Promise<Option<T>, Error> + Send + 'static,
+        resolver: Resolver<Option<T>, Error>,
+    ) {
+        let Some(holder) = failover.next_holder() else {
+            return resolver.settle(failover.conclude(&id).map(|()| None));
+        };
+        // Another holder is a better bet than dialling this one again.
+        let hasty =
+            failover.has_more().then(|| self.clone().with_retries(0, Duration::from_secs(1)));
+        get(hasty.as_ref().unwrap_or(&self), holder, &id).then(move |result| match result {
+            Ok(Some(block)) => resolver.settle(Ok(Some(block))),
+            missed => match failover.note_miss(missed.err()) {
+                Ok(()) => self.for_follow_ups().try_holders(failover, id, get, resolver),
+                Err(own) => resolver.settle(Err(own)),
+            },
+        });
+    }
+}

@@ -1,0 +1,206 @@
+//! Our requests that wait for acks: their ids, promises and deadlines.
+
+use std::collections::hash_map::Entry;
+use std::io::Write;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use log::debug;
+
+use super::command::{AckTarget, Command, Completion, Outbound, Shared};
+use super::context::{Context, Map};
+use super::gate::Load;
+use super::identity::Identity;
+use super::spooler::Spooler;
+use super::{Body, ConnectionManagerId, NetError};
+use crate::reactor::later;
+use crate::wire::{BUSY, Envelope};
+
+/// Each alarm scans every call, so the next one is at least this far off.
+const RESOLUTION: Duration = Duration::from_millis(10);
+
+pub(super) struct Calls {
+    context: Rc<Context>,
+    shared: Arc<Shared>,
+    by_id: Map<i32, Call>,
+    /// How many acks each peer owes.
+    owed: Map<ConnectionManagerId, usize>,
+    /// The peers that have come to owe none.
+    cleared: Vec<ConnectionManagerId>,
+    /// No deadline is earlier. So setting one costs a comparison, and meeting one costs nothing.
+    alarm: Option<Instant>,
+    /// Calls that have ended, which the gate has yet to hear of.
+    settled: Load,
+}
+
+/// It holds no payload, so a request that has been written costs only this.
+struct Call {
+    peer: ConnectionManagerId,
+    size: usize,
+    timeout: Duration,
+    /// `None` once the ack is whole, and only waits for its sink.
+    deadline: Option<Instant>,
+    /// Set once a connection is lost: what to fail with, unless the ack is already on its way.
+    loss: Option<Box<NetError>>,
+    /// `None` once an ack has begun.
+    target: Option<AckTarget>,
+    completion: Completion,
+}
+
+impl Calls {
+    pub fn new(context: Rc<Context>, shared: Arc<Shared>) -> Self {
+        let (by_id, owed, settled) = Default::default();
+        Self { context, shared, by_id, owed, cleared: Vec::new(), alarm: None, settled }
+    }
+
+    pub fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
+    pub fn contains(&self, id: i32) -> bool {
+        self.by_id.contains_key(&id)
+    }
+
+    pub fn is_owed_by(&self, peer: ConnectionManagerId) -> bool {
+        self.owed.contains_key(&peer)
+    }
+
+    /// Returns the id and the body to send.
+    pub fn open(&mut self, request: Outbound, now: Instant) -> (i32, Body) {
+        let Outbound { peer, body, timeout, target, completion } = request;
+        let mut id = self.context.next_id();
+        while self.contains(id) {
+            id = self.context.next_id();
+        }
+        let (size, target) = (body.len() as usize, Some(target));
+        let deadline = Some(self.arm(later(now, timeout)));
+        self.by_id
+            .insert(id, Call { peer, size, timeout, deadline, loss: None, target, completion });
+        *self.owed.entry(peer).or_default() += 1;
+        (id, body)
+    }
+
+    /// A long request or its ack has moved, so its time starts again.
+    pub fn note_progress(&mut self, id: i32, now: Instant) {
+        if let Some(Call { deadline: Some(deadline), timeout, .. }) = self.by_id.get_mut(&id) {
+            *deadline = later(now, *timeout).max(*deadline);
+        }
+    }
+
+    /// Where an ack that begins to arrive goes. `None` means that no call waits for it.
+    pub fn begin_ack(&mut self, from: Identity, ack: Envelope) -> Option<AckTarget> {
+        let call = self.by_id.get_mut(&ack.ack_id).filter(|call| from.speaks_for(call.peer));
+        // An error ack may take the place of one that has begun.
+        let target = call
+            .and_then(|call| if ack.error { Some(AckTarget::Budget) } else { call.target.take() });
+        if target.is_none() {
+            debug!("{} acked message {}, which is not waiting for it", from.peer, ack.ack_id);
+            self.context.counters().stray_acks += 1;
+        }
+        target
+    }
+
+    /// Takes an ack that has [begun](Self::begin_ack) and is now whole.
+    pub fn finish_ack(&mut self, ack: Envelope, body: Bytes) {
+        if !ack.error {
+            return self.settle(ack.ack_id, Ok(body));
+        }
+        let Some(&Call { peer, .. }) = self.by_id.get(&ack.ack_id) else { return };
+        let text = String::from_utf8_lossy(&body);
+        let error = match text.strip_prefix(BUSY) {
+            Some(text) => NetError::Busy { peer, text: text.to_owned() },
+            None => NetError::Remote { peer, text: text.into_owned() },
+        };
+        self.settle(ack.ack_id, Err(error));
+    }
+
+    /// The same for an ack that goes to a sink. Only shutdown can now fail the call, or the sink.
+    pub fn finish_writing(&mut self, id: i32, spooler: Spooler<dyn Write + Send>, last: Bytes) {
+        let Some(call) = self.by_id.get_mut(&id) else { return };
+        call.deadline = None;
+        let mailbox = Arc::clone(&self.shared.mailbox);
+        spooler.finish(last, move |sink| mailbox.send(Command::AckWritten(id, sink.map(drop))));
+    }
+
+    /// The only way out of the table, which is why each promise is settled once.
+    pub fn settle(&mut self, id: i32, outcome: Result<Bytes, NetError>) {
+        let Some(call) = self.by_id.remove(&id) else { return };
+        self.settled.add(call.size);
+        if let Entry::Occupied(mut owed) = self.owed.entry(call.peer) {
+            *owed.get_mut() -= 1;
+            if *owed.get() == 0 {
+                self.cleared.push(owed.remove_entry().0);
+            }
+        }
+        (call.completion)(outcome, &self.shared);
+    }
+
+    /// Fails the calls to `peer` that have no ack by `deadline`. The first cause given stands.
+    pub fn fail_by(&mut self, peer: ConnectionManagerId, error: &NetError, deadline: Instant) {
+        if self.is_owed_by(peer) {
+            for call in self.by_id.values_mut().filter(|call| call.peer == peer) {
+                call.loss.get_or_insert_with(|| Box::new(error.clone()));
+                call.deadline = call.deadline.min(Some(deadline));
+            }
+            self.arm(deadline);
+        }
+    }
+
+    pub fn fail_all(&mut self, error: &NetError) {
+        for id in self.by_id.keys().copied().collect::<Vec<_>>() {
+            self.settle(id, Err(error.clone()));
+        }
+    }
+
+    pub fn poll_deadline(&self) -> Option<Instant> {
+        self.alarm
+    }
+
+    /// Fails the calls whose time is up, and returns whether there were any.
+    pub fn expire(
+        &mut self,
+        now: Instant,
+        has_dialled_back: impl Fn(ConnectionManagerId) -> bool,
+    ) -> bool {
+        if self.alarm.take_if(|alarm| *alarm <= now).is_none() {
+            return false;
+        }
+        let error_of = |&Call { peer, timeout: after, ref loss, .. }| match loss {
+            Some(loss) => (**loss).clone(),
+            None => NetError::Timeout { peer, after, dialled_back: has_dialled_back(peer) },
+        };
+        let is_due = |call: &Call| call.deadline.is_some_and(|deadline| deadline <= now);
+        let due = self.by_id.iter().filter(|(_, call)| is_due(call));
+        let failures: Vec<_> = due.map(|(&id, call)| (id, error_of(call))).collect();
+        let any_failed = !failures.is_empty();
+        for (id, error) in failures {
+            self.context.counters().timeouts +=
+                u64::from(matches!(error, NetError::Timeout { .. }));
+            self.settle(id, Err(error));
+        }
+        let next = self.by_id.values().filter_map(|call| call.deadline).min();
+        self.alarm = next.map(|next| next.max(now + RESOLUTION));
+        any_failed
+    }
+
+    /// A peer that has come to owe nothing.
+    pub fn poll_cleared(&mut self) -> Option<ConnectionManagerId> {
+        self.cleared.pop()
+    }
+
+    /// Lets in as many callers as calls have ended.
+    pub fn release_gate(&mut self) {
+        self.shared.gate.leave(std::mem::take(&mut self.settled));
+    }
+
+    pub fn trim(&mut self) {
+        self.by_id.shrink_to_fit();
+    }
+
+    fn arm(&mut self, deadline: Instant) -> Instant {
+        self.alarm = Some(self.alarm.map_or(deadline, |alarm| alarm.min(deadline)));
+        deadline
+    }
+}

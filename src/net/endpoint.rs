@@ -1,0 +1,440 @@
+//! Spark's NIO protocol on the reactor: which part hears of each command and event.
+//!
+//! Each of those concerns a peer, which is then [reviewed](Endpoint::review). So a part that makes
+//! room or changes its mind has nobody to wake.
+
+use std::collections::VecDeque;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use log::warn;
+
+use super::admission::over_budget;
+use super::body::Feed;
+use super::calls::Calls;
+use super::command::{Command, Outbound, Shared};
+use super::context::Context;
+use super::identity::Identity;
+use super::pairing::{Loss, Peers};
+use super::read_ahead::ReadAhead;
+use super::server::Server;
+use super::session::{Arrived, Connection, Expiry, Fault, Intake, PARTIAL_MESSAGE_OVERHEAD};
+use super::{Body, ConnectionManagerId, NetError, NetStats, login, shedding};
+use crate::reactor::{Connections, Dialler, Event, Key, Protocol, Timers, Transport, later};
+use crate::threads::Job;
+use crate::wire::{MessageIds, Parts};
+
+const TRIM_WHEN_IDLE_FOR: Duration = Duration::from_secs(2);
+const PATIENCE_AT_SHUTDOWN: Duration = Duration::from_millis(500);
+
+pub(super) struct Endpoint {
+    context: Rc<Context>,
+    shared: Arc<Shared>,
+    peers: Peers,
+    calls: Calls,
+    server: Server,
+    read_ahead: ReadAhead,
+    timers: Timers<Job>,
+    to_review: VecDeque<ConnectionManagerId>,
+    /// Kept between reads for its capacity.
+    arrived: Vec<Arrived>,
+    /// When to free spare buffers, unless there is traffic first.
+    trim_at: Option<Instant>,
+    /// Set by shutdown: when to stop even if acks are still due.
+    stop_at: Option<Instant>,
+}
+
+impl Protocol for Endpoint {
+    type Session = Connection;
+    type Command = Command;
+
+    fn connections(&mut self) -> &mut Connections<Connection> {
+        self.peers.connections()
+    }
+
+    fn handle_accepted(&mut self, transport: Box<dyn Transport>) {
+        self.peers.accept(transport);
+    }
+
+    fn handle_event(&mut self, key: Key, event: Event<'_>) {
+        let now = self.peers.now();
+        self.trim_at = Some(now + TRIM_WHEN_IDLE_FOR);
+        let outcome = match (self.peers.connections().get_mut(key), event) {
+            (None, _) => Ok(()),
+            (Some(Connection::Sending(_)), event) => self.handle_sending_event(key, event),
+            (_, Event::Ended(cause)) => Err(Fault::Network(cause)),
+            (_, Event::Received { direct, scratch }) => self.handle_received(key, direct, scratch),
+            (_, Event::Deadline) => self.handle_receiving_deadline(key),
+            (_, Event::Connected | Event::Sent { .. }) => Ok(()),
+        };
+        if let Err(fault) = outcome {
+            self.peers.lose(key, fault);
+        }
+        if let Some(peer) = self.peers.connections().get(key).and_then(Connection::peer) {
+            self.mark(peer);
+        }
+        self.review_all();
+    }
+
+    fn handle_command(&mut self, command: Command) {
+        match command {
+            Command::Send(request) => self.send(request),
+            Command::Answer(ticket, answer) => {
+                self.mark(ticket.peer);
+                self.server.redeem(&mut self.peers, ticket, answer);
+            }
+            Command::Handled(running) => {
+                self.mark(running.peer);
+                self.server.admission.handle_returned(running);
+            }
+            Command::Fed { connection, message_id, piece } => {
+                self.handle_fed(connection, message_id, piece);
+            }
+            Command::AckWritten(id, written) => {
+                let outcome = written.map_err(|cause| NetError::Sink(cause.into()));
+                self.calls.settle(id, outcome.map(|()| Bytes::new()));
+            }
+            Command::Nudge(peer) => self.mark(peer),
+            Command::SetHandler(handler) => self.server.set_handler(handler),
+            Command::SetDialect(peer, dialect) => self.peers.set_dialect(peer, dialect),
+            Command::After(delay, job) => {
+                self.timers.set(later(self.peers.now(), delay), job);
+            }
+            Command::PublishStats(published) => {
+                self.publish_stats();
+                published.settle(Ok(()));
+            }
+            Command::Shutdown => self.begin_shutdown(),
+        }
+        self.take_losses();
+    }
+
+    fn poll(&mut self) {
+        let now = self.peers.now();
+        while let Some(job) = self.timers.pop_due(now) {
+            job();
+        }
+        if self.calls.expire(now, |peer| self.peers.has_dialled_back(peer)) {
+            self.release_payloads();
+        }
+        while let Some(peer) = self.server.admission.poll_closing(now) {
+            self.mark(peer);
+        }
+        if self.trim_at.take_if(|at| *at <= now).is_some() {
+            self.context.pool.trim();
+            self.calls.trim();
+            self.peers.for_each_connection(Connection::trim);
+        }
+        self.review_all();
+        self.calls.release_gate();
+    }
+
+    fn poll_deadline(&self) -> Option<Instant> {
+        let parts = [self.calls.poll_deadline(), self.server.admission.poll_deadline()];
+        [self.timers.next_due(), self.trim_at, self.stop_at]
+            .into_iter()
+            .chain(parts)
+            .flatten()
+            .min()
+    }
+
+    /// Whether shutdown has begun, and the acks that were due have gone or had their time.
+    fn is_finished(&self) -> bool {
+        self.stop_at.is_some_and(|stop_at| {
+            let is_writing = self.peers.all_sending().any(|(_, c)| c.queued_acks().count > 0);
+            stop_at <= self.peers.now() || !(is_writing || self.server.admission.is_any_running())
+        })
+    }
+}
+
+impl Endpoint {
+    pub fn new(shared: Arc<Shared>, dialler: Dialler, ids: MessageIds, now: Instant) -> Self {
+        let mailbox = Arc::clone(&shared.mailbox);
+        let nudge = Arc::new(move |peer| mailbox.send(Command::Nudge(peer)));
+        let (budget, pool) = (Arc::clone(&shared.budget), Arc::clone(&shared.pool));
+        let context = Rc::new(Context::new(shared.config.clone(), budget, pool, ids, nudge));
+        Self {
+            peers: Peers::new(Rc::clone(&context), Connections::new(dialler, now)),
+            calls: Calls::new(Rc::clone(&context), Arc::clone(&shared)),
+            server: Server::new(Rc::clone(&context), Arc::clone(&shared)),
+            read_ahead: ReadAhead::new(Arc::clone(&shared)),
+            timers: Timers::new(),
+            to_review: VecDeque::new(),
+            arrived: Vec::new(),
+            trim_at: None,
+            stop_at: None,
+            context,
+            shared,
+        }
+    }
+
+    pub fn stats(&self) -> NetStats {
+        let [peers, sending_connections, receiving_connections] = self.peers.counts();
+        let budget = &self.context.budget;
+        NetStats {
+            sending_connections,
+            receiving_connections,
+            peers,
+            pending_requests: self.calls.len(),
+            partial_messages: budget.partial_messages.used() / PARTIAL_MESSAGE_OVERHEAD,
+            transit_bytes: budget.requests.used(),
+            queued_reply_bytes: self.peers.all_sending().map(|(_, c)| c.queued_acks().bytes).sum(),
+            pooled_bytes: self.context.pool.bytes(),
+            ..*self.context.counters()
+        }
+    }
+
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn parts(&self) -> (&Context, &Peers, &Server) {
+        (&self.context, &self.peers, &self.server)
+    }
+
+    fn send(&mut self, request: Outbound) {
+        let (peer, now) = (request.peer, self.peers.now());
+        self.mark(peer);
+        let (id, body) = self.calls.open(request, now);
+        if self.stop_at.is_some() {
+            return self.calls.settle(id, Err(NetError::Shutdown));
+        }
+        match self.peers.connection_to(peer) {
+            Ok(connection) => connection.send_request(id, body, now),
+            Err(cause) => {
+                self.calls.settle(id, Err(NetError::Connect { peer, cause: cause.into() }));
+            }
+        }
+    }
+
+    fn handle_sending_event(&mut self, key: Key, event: Event<'_>) -> Result<(), Fault> {
+        let now = self.peers.now();
+        let Some(connection) = self.peers.sending_mut(key) else { return Ok(()) };
+        let peer = connection.peer();
+        match event {
+            Event::Connected => connection.handle_connected(now),
+            Event::Received { scratch, .. } => connection.handle_stray_bytes(scratch.len())?,
+            Event::Sent { bytes, is_blocked } => {
+                let advanced = connection.handle_sent(bytes, is_blocked, now);
+                advanced.for_each(|id| self.calls.note_progress(id, now));
+            }
+            Event::Deadline => match connection.handle_deadline(now) {
+                None => {}
+                Some(Expiry::Stalled(limit)) => return Err(Fault::stalled(limit)),
+                Some(Expiry::Login(after)) => {
+                    let dialled_back = self.peers.has_dialled_back(peer);
+                    self.peers
+                        .fail_sending_to(peer, NetError::Timeout { peer, after, dialled_back });
+                }
+            },
+            Event::Ended(cause) => return Err(Fault::Network(cause)),
+        }
+        Ok(())
+    }
+
+    fn handle_fed(&mut self, key: Key, message_id: i32, piece: io::Result<(Parts, Feed)>) {
+        // The read has used the pool, which must be trimmed even if nothing is written after all.
+        self.trim_at = Some(self.peers.now() + TRIM_WHEN_IDLE_FOR);
+        let Some(connection) = self.peers.sending_mut(key) else { return };
+        let (peer, fed) = (connection.peer(), connection.handle_fed(message_id, piece));
+        self.mark(peer);
+        let Err(broken) = fed else { return };
+        if broken.envelope.is_ack() {
+            let refusal = broken.cause.into();
+            return self.server.answer(&mut self.peers, peer, broken.envelope.ack_id, Err(refusal));
+        }
+        self.calls.settle(message_id, Err(NetError::Body(broken.cause.into())));
+        // Only the end of the connection can tell the peer to free the part that it has.
+        if broken.had_started {
+            self.peers.lose(key, Fault::Ours("another message could not be read"));
+        }
+    }
+
+    fn handle_received(&mut self, key: Key, direct: usize, scratch: &[u8]) -> Result<(), Fault> {
+        let now = self.peers.now();
+        let Some(connection) = self.peers.receiving_mut(key) else { return Ok(()) };
+        let open_spool = &|start: &[u8], size| self.server.open_spool(start, size);
+        let intake = Intake { now, calls: &mut self.calls, open_spool, arrived: &mut self.arrived };
+        // What arrived before an error counts all the same.
+        let outcome = connection.handle_received(direct, scratch, intake);
+        self.take_arrived(key)?;
+        outcome?;
+        if self.context.budget.requests.is_half_full() {
+            self.context.pool.shrink_to_fit();
+        }
+        for (key, id) in shedding::excess_after_read(&self.context, &self.peers, key) {
+            if let Some(connection) = self.peers.receiving_mut(key) {
+                connection.refuse_as_busy(
+                    id,
+                    &over_budget(&self.context.budget),
+                    &mut self.arrived,
+                );
+            }
+            self.take_arrived(key)?;
+        }
+        shedding::limit_unfinished(&self.context, &mut self.peers);
+        Ok(())
+    }
+
+    fn handle_receiving_deadline(&mut self, key: Key) -> Result<(), Fault> {
+        let identity = self.peers.receiving(key).and_then(|connection| connection.identity());
+        let (owes_us, now) = (identity.is_some_and(|from| self.owes_us(from)), self.peers.now());
+        let Some(connection) = self.peers.receiving_mut(key) else { return Ok(()) };
+        connection.handle_deadline(owes_us, now, &mut self.arrived)?;
+        self.take_arrived(key)
+    }
+
+    /// Acts on what the receiving connection `key` has brought, in order.
+    fn take_arrived(&mut self, key: Key) -> Result<(), Fault> {
+        let Some(from) = self.peers.receiving(key).and_then(|c| c.identity()) else {
+            return Ok(());
+        };
+        self.mark(from.peer);
+        let mut arrived = std::mem::take(&mut self.arrived);
+        let outcome = arrived.drain(..).try_for_each(|arrived| self.route(key, from, arrived));
+        self.arrived = arrived;
+        outcome
+    }
+
+    fn route(&mut self, key: Key, from: Identity, arrived: Arrived) -> Result<(), Fault> {
+        let Self { peers, calls, server, .. } = self;
+        match arrived {
+            Arrived::FirstHeader(dialect) => {
+                let is_idle =
+                    !calls.is_owed_by(from.peer) && server.admission.forget_if_idle(from.peer);
+                peers.pair(key, from, dialect, is_idle);
+            }
+            Arrived::Login(id, body) => match &self.context.config.secret {
+                Some(secret) => login::handle_message(peers, key, from, secret, &body)?,
+                None => {
+                    warn!("{} wants to log in, but this node has no secret", from.peer);
+                    let can_say_so = peers.way_back_to(from.peer).0.has_error_acks();
+                    let answer = if can_say_so {
+                        Err("this node has no secret".into())
+                    } else {
+                        Ok(Body::default())
+                    };
+                    server.answer(peers, from.peer, id, answer);
+                }
+            },
+            Arrived::BeforeLogin(envelope) => {
+                login::handle_data_before_login(peers, key, from, envelope);
+            }
+            Arrived::Request(id, body) => server.handle_request(peers, from.peer, id, body),
+            Arrived::SpooledRequest(id, spooler, last) => {
+                server.finish_spool(from.peer, id, spooler, last);
+            }
+            Arrived::RefusedRequest(id, refusal) => {
+                server.answer(peers, from.peer, id, Err(refusal));
+            }
+            Arrived::Ack(envelope, body) => calls.finish_ack(envelope, body),
+            Arrived::SpooledAck(id, spooler, last) => calls.finish_writing(id, spooler, last),
+            Arrived::RefusedAck(id, error) => calls.settle(id, Err(error)),
+        }
+        Ok(())
+    }
+
+    fn mark(&mut self, peer: ConnectionManagerId) {
+        if self.to_review.back() != Some(&peer) {
+            self.to_review.push_back(peer);
+        }
+    }
+
+    fn take_losses(&mut self) {
+        while let Some((peer, loss)) = self.peers.poll_loss() {
+            self.mark(peer);
+            match loss {
+                Loss::Calls(error, grace) => {
+                    self.calls.fail_by(peer, &error, self.peers.now() + grace);
+                }
+                Loss::Answers => self.server.admission.stop_serving(peer),
+                Loss::Nothing => {}
+            }
+        }
+    }
+
+    fn review_all(&mut self) {
+        loop {
+            self.take_losses();
+            let next = (self.server.admission.poll_starved())
+                .or_else(|| self.read_ahead.poll_starved())
+                .or_else(|| self.to_review.pop_front())
+                .or_else(|| self.calls.poll_cleared());
+            let Some(peer) = next else { return };
+            self.review(peer);
+        }
+    }
+
+    /// Brings all that depends on the state of `peer` up to date.
+    fn review(&mut self, peer: ConnectionManagerId) {
+        let now = self.peers.now();
+        self.server.start_waiting(&mut self.peers, peer);
+        self.read_ahead.start_reads(&mut self.peers, peer);
+        for key in self.peers.receiving_keys(peer) {
+            let Some(connection) = self.peers.receiving(key) else { continue };
+            // Acks share the socket. So while the peer owes one, its excess requests are refused instead.
+            let has_backlog = |from: Identity| {
+                self.server.admission.is_behind_with(from.peer) && !self.owes_us(from)
+            };
+            let must_pause =
+                connection.is_sink_behind() || connection.identity().is_some_and(has_backlog);
+            if must_pause != connection.is_paused()
+                && let Some(connection) = self.peers.receiving_mut(key)
+            {
+                connection.set_paused(must_pause, now);
+            }
+        }
+        // Closing is dialect 1.0's only way to say that a request failed.
+        if self.server.admission.is_due_to_close(peer, now)
+            && self.peers.sending_to(peer).is_none_or(|c| c.is_established() && c.is_empty())
+        {
+            self.server.admission.stop_serving(peer);
+            for key in
+                self.peers.sending_key(peer).into_iter().chain(self.peers.receiving_keys(peer))
+            {
+                self.peers.lose(key, Fault::Ours("one of its requests failed"));
+            }
+        }
+        if self.server.admission.forget_if_idle(peer) && !self.calls.is_owed_by(peer) {
+            self.peers.forget_if_unconnected(peer);
+        }
+    }
+
+    /// Whether we wait for an ack or a step of our login from that peer.
+    fn owes_us(&self, from: Identity) -> bool {
+        let is_logging_in =
+            |name| self.peers.sending_to(name).is_some_and(|c| c.login().is_under_way());
+        from.names().any(|name| self.calls.is_owed_by(name) || is_logging_in(name))
+    }
+
+    /// Frees what is queued or half received for requests that nobody waits for any more.
+    fn release_payloads(&mut self) {
+        self.peers.for_each_connection(|connection| {
+            connection.retain_calls(|id| self.calls.contains(id));
+            self.to_review.extend(connection.peer());
+        });
+    }
+
+    fn begin_shutdown(&mut self) {
+        if self.stop_at.is_none() {
+            self.stop_at = Some(self.peers.now() + PATIENCE_AT_SHUTDOWN);
+            self.shared.gate.close();
+            self.server.admission.close();
+            self.timers = Timers::new();
+            self.calls.fail_all(&NetError::Shutdown);
+            self.release_payloads();
+        }
+    }
+
+    fn publish_stats(&self) {
+        *self.shared.stats.lock() = self.stats();
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.begin_shutdown();
+        self.context.pool.trim();
+        self.publish_stats();
+    }
+}

@@ -1,0 +1,171 @@
+//! Taking the peers' requests to the handler, and its answers back.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use log::{debug, warn};
+
+use super::admission::{Admission, Room, Start, Ticket, Waiting};
+use super::command::{Command, Shared};
+use super::context::Context;
+use super::handler::guarded;
+use super::pairing::Peers;
+use super::session::Fault;
+use super::spooler::Spooler;
+use super::{Body, ConnectionManagerId, Handler, NetError, Refusal, Request, Responder, Spool};
+use crate::printable;
+use crate::threads::{EngineValue, catch_panic};
+use crate::wire::Envelope;
+
+pub(super) struct Server {
+    pub admission: Admission,
+    context: Rc<Context>,
+    shared: Arc<Shared>,
+    handler: Option<EngineValue<Arc<dyn Handler>>>,
+}
+
+impl Server {
+    pub fn new(context: Rc<Context>, shared: Arc<Shared>) -> Self {
+        Self { admission: Admission::new(Rc::clone(&context)), context, shared, handler: None }
+    }
+
+    pub fn set_handler(&mut self, handler: EngineValue<Arc<dyn Handler>>) {
+        self.handler = Some(handler);
+    }
+
+    pub fn handle_request(
+        &mut self,
+        peers: &mut Peers,
+        sender: ConnectionManagerId,
+        id: i32,
+        body: Bytes,
+    ) {
+        let (dialect, acks) = peers.way_back_to(sender);
+        let Some(room) = self.admission.room_for(sender, acks) else { return };
+        let mut request = Request { sender, dialect, body, is_crowded: room != Room::Any };
+        if room != Room::None
+            && let Some(answer) = self.answer_on_loop(&request)
+        {
+            return self.answer(peers, sender, id, answer);
+        }
+        request.is_crowded = false;
+        if let Err(refusal) = self.admission.enqueue(id, request, room) {
+            self.answer(peers, sender, id, Err(refusal));
+        }
+    }
+
+    /// Starts the requests of `peer` that there is room for.
+    pub fn start_waiting(&mut self, peers: &mut Peers, peer: ConnectionManagerId) {
+        while let Some(start) = self.admission.poll_start(peer, peers.way_back_to(peer).1) {
+            match start {
+                Start::OnHandler(waiting) => self.run_handler(waiting),
+                Start::OnLoop(waiting) => match self.answer_on_loop(&waiting.request) {
+                    Some(answer) => self.redeem(peers, waiting.ticket, answer),
+                    None => self.admission.pass_to_handler(waiting),
+                },
+            }
+        }
+    }
+
+    /// Offers the start of a large request to the handler.
+    pub fn open_spool(
+        &self,
+        start: &[u8],
+        size: usize,
+    ) -> Result<Option<Spooler<dyn Spool>>, Refusal> {
+        let Some(handler) = &self.handler else { return Ok(None) };
+        let spool = guarded(|| handler.get().spool(start, size))?;
+        Ok(spool.map(|spool| Spooler::new(self.shared.threads.handlers.clone(), spool)))
+    }
+
+    pub fn finish_spool(
+        &mut self,
+        peer: ConnectionManagerId,
+        id: i32,
+        spooler: Spooler<dyn Spool>,
+        last: Bytes,
+    ) {
+        let ticket = self.admission.issue_ticket(peer, id, 0);
+        let responder = self.responder(ticket);
+        spooler.finish(last, move |spool| match spool {
+            Ok(spool) => spool.finish(responder),
+            Err(cause) => responder.answer(Err(cause.into())),
+        });
+    }
+
+    pub fn redeem(&mut self, peers: &mut Peers, ticket: Ticket, answer: Result<Body, Refusal>) {
+        let Ticket { peer, request_id, .. } = ticket;
+        if self.admission.redeem(ticket) {
+            self.answer(peers, peer, request_id, answer);
+        }
+    }
+
+    pub fn answer(
+        &mut self,
+        peers: &mut Peers,
+        peer: ConnectionManagerId,
+        id: i32,
+        answer: Result<Body, Refusal>,
+    ) {
+        let (now, limit) = (peers.now(), self.context.config.limits.largest_message());
+        let connection = match peers.connection_to(peer) {
+            Ok(connection) => connection,
+            Err(cause) => {
+                warn!("cannot dial {peer} back: {cause}");
+                return peers.lose_acks(peer);
+            }
+        };
+        let Refusal(mut text) = match answer {
+            Ok(body) if body.len() <= limit as u64 => {
+                return connection.send_ack(Envelope::ack(self.context.next_id(), id), body, now);
+            }
+            Ok(body) => NetError::TooLarge { size: body.len(), limit }.into(),
+            Err(refusal) => refusal,
+        };
+        self.context.counters().requests_failed += 1;
+        text.truncate(text.floor_char_boundary(limit));
+        let cause = printable(text.lines().next().unwrap_or_default()).to_string();
+        if !connection.dialect().has_error_acks() {
+            warn!("closing the connections with {peer}, as dialect 1.0 has no error ack: {cause}");
+            return self.admission.close_once_answered(peer, now);
+        }
+        debug!("request {id} from {peer} failed: {cause}");
+        connection.send_ack(Envelope::error_ack(self.context.next_id(), id), text.into(), now);
+        // Refusals do not wait for room, so this is their only bound.
+        if connection.has_too_many_acks() {
+            peers.lose_sending_to(
+                peer,
+                Fault::peer("it keeps asking, and does not read the answers"),
+            );
+        }
+    }
+
+    fn answer_on_loop(&self, request: &Request) -> Option<Result<Body, Refusal>> {
+        match &self.handler {
+            Some(handler) => {
+                guarded(|| handler.get().answer_on_loop(request).transpose()).transpose()
+            }
+            // An empty ack would tell the sender of a put that its block is stored.
+            None if !request.body.is_empty() => {
+                Some(Err(Refusal::busy("this node does not take requests")))
+            }
+            None => Some(Ok(Body::default())),
+        }
+    }
+
+    fn run_handler(&self, Waiting { request, ticket, running }: Waiting) {
+        let handler = self.handler.as_ref().map(|handler| Arc::clone(handler.get()));
+        let (responder, mailbox) = (self.responder(ticket), Arc::clone(&self.shared.mailbox));
+        self.shared.threads.handlers.run(move || {
+            // After a panic, dropping the responder has answered.
+            let _ = catch_panic(|| handler.map(|handler| handler.handle(request, responder)));
+            mailbox.send(Command::Handled(running));
+        });
+    }
+
+    fn responder(&self, ticket: Ticket) -> Responder {
+        let mailbox = Arc::clone(&self.shared.mailbox);
+        Responder::new(move |answer| mailbox.send(Command::Answer(ticket, answer)))
+    }
+}

@@ -1,0 +1,38 @@
+//! A connection's bytes, whatever carries them.
+
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, SocketAddr};
+
+/// The two ends of a TCP connection. Bytes go from the one that dialled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Link {
+    /// The socket address of the side that dialled.
+    pub from: SocketAddr,
+    /// The address that it dialled.
+    pub to: SocketAddr,
+}
+
+/// Names a connection in events, timers and commands. They can outlive it, so no key is reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Key(pub usize);
+
+/// What an event hints at. Only the result of I/O is trusted.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Readiness {
+    pub readable: bool,
+    pub closed: bool,
+}
+
+/// A non-blocking connection.
+pub(crate) trait Transport: Read + Write {
+    fn link(&self) -> Link;
+
+    /// Asks for edge-triggered events under `key`, until it is dropped.
+    fn watch(&mut self, key: Key) -> io::Result<()>;
+
+    /// Whether dialling has succeeded yet. An error means that it has failed.
+    fn is_established(&self) -> io::Result<bool>;
+}
+
+/// Starts to connect from an IP to an address. An unspecified IP leaves the choice open.
+pub(crate) type Dialler = Box<dyn FnMut(IpAddr, SocketAddr) -> io::Result<Box<dyn Transport>>>;

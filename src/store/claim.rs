@@ -1,0 +1,119 @@
+//! The right to store a block under a name. The first write of a name wins.
+
+use std::sync::Arc;
+
+use super::catalog::{Catalog, Origin};
+use super::compare::Comparison;
+use super::disk::StoredFile;
+use super::index::Index;
+use super::reader::Found;
+use super::reservation::Reservation;
+use super::{Content, StoreError, ValueType};
+use crate::block::{BlockId, BlockStatus, StorageLevel};
+
+/// What a name held before a put. Blocks are immutable, so whatever it held stays.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Prior {
+    /// Nothing: the put stored the block.
+    Absent,
+    /// The same bytes.
+    SameBytes,
+    /// Other bytes.
+    OtherBytes,
+}
+
+pub(crate) struct Stored {
+    pub prior: Prior,
+    pub status: BlockStatus,
+    pub displaced: Vec<(BlockId, BlockStatus)>,
+}
+
+impl Stored {
+    pub(super) fn already(is_same: bool, status: BlockStatus) -> Self {
+        let prior = if is_same { Prior::SameBytes } else { Prior::OtherBytes };
+        Self { prior, status, displaced: Vec::new() }
+    }
+}
+
+/// Readers of the name wait while this exists. Dropping it unpublished frees the name.
+pub(super) struct Claim<'a> {
+    catalog: &'a Catalog,
+    id: &'a BlockId,
+    generation: u64,
+    is_published: bool,
+}
+
+pub(super) enum Attempt<'a> {
+    Claimed(Claim<'a>),
+    Held(Stored),
+}
+
+impl<'a> Claim<'a> {
+    /// `id` must have no entry in `index`.
+    pub fn new(
+        catalog: &'a Catalog,
+        index: &mut Index,
+        id: &'a BlockId,
+        level: StorageLevel,
+        value_type: Option<ValueType>,
+    ) -> Self {
+        Self { catalog, id, generation: index.claim(id, level, value_type), is_published: false }
+    }
+
+    /// Claims the name, or compares the block that it holds with `new`. Reading that block also
+    /// proves that it is still there.
+    pub fn attempt(
+        catalog: &'a Arc<Catalog>,
+        id: &'a BlockId,
+        level: StorageLevel,
+        value_type: Option<ValueType>,
+        new: impl Fn() -> Result<Found, StoreError>,
+    ) -> Result<Attempt<'a>, StoreError> {
+        loop {
+            let mut index = catalog.lock_unclaimed([id].into_iter());
+            let Some(entry) = index.get(id) else {
+                return Ok(Attempt::Claimed(Self::new(catalog, &mut index, id, level, value_type)));
+            };
+            let (generation, status) = (entry.generation, index.status(entry));
+            let held = Found::of(catalog, &mut index, id, Origin::Caller)?;
+            drop(index);
+            let Some(held) = held else { continue };
+            let Some(is_same) = Comparison::of_whole(id, held, new()?)? else { continue };
+            // Whoever asked for disk is about to be told that the block is safe from eviction.
+            if is_same && level.uses_disk() {
+                let mut index = catalog.lock();
+                let Some(entry) = index.current(id, generation) else { continue };
+                entry.level = entry.level.with_spilling();
+            }
+            return Ok(Attempt::Held(Stored::already(is_same, status)));
+        }
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    pub fn publish_content(mut self, content: Content, mut reservation: Reservation) -> Stored {
+        let mut index = self.catalog.lock();
+        reservation.fill(&mut index, self.id, content);
+        self.is_published = true;
+        let displaced = std::mem::take(&mut reservation.displaced);
+        Stored { prior: Prior::Absent, status: index.status_of(self.id), displaced }
+    }
+
+    pub fn publish_file(mut self, index: &mut Index, file: Arc<StoredFile>) -> Stored {
+        index.attach_file(self.id, file);
+        self.is_published = true;
+        Stored { prior: Prior::Absent, status: index.status_of(self.id), displaced: Vec::new() }
+    }
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        if !self.is_published {
+            self.catalog.lock().remove(self.id);
+        }
+        self.catalog.wake_waiters();
+    }
+}

@@ -1,0 +1,177 @@
+//! One tier's files: naming, finding and deleting them.
+
+use std::fs::{self, File};
+use std::hash::BuildHasher;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
+use log::warn;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::file::{Place, SharedFile, StoredFile, remove_file};
+use super::layout::DiskBlockManager;
+use super::space::Space;
+use crate::block::{BlockId, shrink_if_sparse};
+use crate::budget::{Account, BLOCK_OVERHEAD, Budget, Permit};
+use crate::store::StoreError;
+
+/// Where a block's bytes lie in a file. Reading them there bypasses the checksums.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FileSegment {
+    /// The file.
+    pub path: PathBuf,
+    /// Where the block starts in it.
+    pub offset: u64,
+    /// The block's size.
+    pub length: u64,
+}
+
+pub(in crate::store) struct DiskStore {
+    layout: DiskBlockManager,
+    quota: Account,
+    /// The memory that files on tmpfs may take, in any tier.
+    tmpfs: Account,
+    index: Account,
+    files_begun: AtomicU64,
+    warned_at: Mutex<Option<Instant>>,
+    /// The generation of the file under each block's name. Renames and deletions hold its stripe,
+    /// so a slow thread never replaces or deletes the file of a later put.
+    owners: [Mutex<HashMap<BlockId, u64>>; 32],
+}
+
+impl DiskStore {
+    pub fn on_local_disks(
+        roots: &[PathBuf],
+        quota: Option<u64>,
+        budget: &Budget,
+        tmpfs: &Account,
+    ) -> Result<Arc<Self>, StoreError> {
+        Ok(Self::new(DiskBlockManager::create(roots, ".blockwire.lock")?, quota, budget, tmpfs))
+    }
+
+    /// The directory may be a mount that other machines share, and their locks cannot be seen.
+    pub fn off_heap(
+        root: &Path,
+        budget: &Budget,
+        tmpfs: &Account,
+    ) -> Result<Arc<Self>, StoreError> {
+        let lock_name =
+            format!(".blockwire-{}.lock", sysinfo::System::host_name().unwrap_or_default());
+        Ok(Self::new(DiskBlockManager::create(&[root.into()], &lock_name)?, None, budget, tmpfs))
+    }
+
+    fn new(
+        layout: DiskBlockManager,
+        quota: Option<u64>,
+        budget: &Budget,
+        tmpfs: &Account,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            layout,
+            quota: Account::new(
+                quota.and_then(|quota| quota.try_into().ok()).unwrap_or(usize::MAX),
+            ),
+            tmpfs: tmpfs.clone(),
+            index: budget.file_index.clone(),
+            files_begun: 0.into(),
+            warned_at: Mutex::default(),
+            owners: Default::default(),
+        })
+    }
+
+    pub fn shared_file(&self, name: &str) -> Arc<SharedFile> {
+        Arc::new(SharedFile::new(self.layout.directory_of(name).join(name), self.empty_space(name)))
+    }
+
+    pub fn segment(&self, id: &BlockId, file: &StoredFile) -> FileSegment {
+        let path = match &file.place {
+            Place::Own { generation, .. } => self.layout.path_of(id, *generation),
+            Place::Aside(path) => path.to_path_buf(),
+            Place::Shared(shared) => shared.path.clone(),
+        };
+        FileSegment { path, offset: file.offset, length: file.len() }
+    }
+
+    pub fn open(&self, id: &BlockId, file: &StoredFile) -> io::Result<File> {
+        File::open(self.segment(id, file).path)
+    }
+
+    /// A segment of a shared file takes its space until the whole file goes.
+    pub fn delete(&self, id: &BlockId, file: &StoredFile) {
+        let Place::Own { generation, .. } = file.place else { return };
+        let mut owners = self.owners_of(id);
+        if owners.get(id) == Some(&generation) {
+            owners.remove(id);
+            shrink_if_sparse(&mut owners);
+            remove_file(&self.layout.path_of(id, generation));
+        }
+    }
+
+    pub fn close(&self) {
+        self.layout.close();
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.layout.is_closed()
+    }
+
+    pub(super) fn layout(&self) -> &DiskBlockManager {
+        &self.layout
+    }
+
+    pub(super) fn next_aside_path(&self, id: &BlockId) -> PathBuf {
+        self.layout.aside_path(id, self.files_begun.fetch_add(1, Relaxed))
+    }
+
+    pub(super) fn empty_space(&self, name: &str) -> Space {
+        self.layout.file_system_of(name).empty_space(&self.quota, &self.tmpfs)
+    }
+
+    /// The memory that remembering a block's file takes. Each span's checksum is 4 bytes.
+    pub(super) fn index_permit(&self, id: &BlockId, spans: usize) -> Permit {
+        self.index.take(BLOCK_OVERHEAD + id.name().len() + 4 * spans)
+    }
+
+    pub(super) fn move_into_place(
+        &self,
+        aside: &Path,
+        id: &BlockId,
+        generation: u64,
+    ) -> Result<(), StoreError> {
+        let mut owners = self.owners_of(id);
+        let path = self.layout.path_of(id, generation);
+        let owner = owners.get(id).copied();
+        if owner > Some(generation) {
+            remove_file(aside);
+            return Ok(());
+        }
+        self.layout.make_file(&path, || fs::rename(aside, &path))?;
+        owners.insert(id.clone(), generation);
+        // A name that had to be shortened has another path in each generation.
+        if let Some(old) = owner.map(|old| self.layout.path_of(id, old))
+            && old != path
+        {
+            remove_file(&old);
+        }
+        Ok(())
+    }
+
+    fn owners_of(&self, id: &BlockId) -> MutexGuard<'_, HashMap<BlockId, u64>> {
+        self.owners[FixedState::default().hash_one(id) as usize % self.owners.len()].lock()
+    }
+
+    /// A peer hears of its own put's failure, but the operator has to learn that a disk is failing.
+    pub(super) fn warn_of(&self, error: &StoreError) {
+        let mut warned_at = self.warned_at.lock();
+        if warned_at.is_none_or(|warned| warned.elapsed() > Duration::from_secs(60)) {
+            *warned_at = Some(Instant::now());
+            warn!("{error}");
+        }
+    }
+}
