@@ -1,7 +1,6 @@
 //! The bytes that are next in line for a socket, arranged for one vectored write.
 
 use std::collections::VecDeque;
-use std::hint::black_box;
 use std::io::{self, IoSlice, Write};
 use std::ops::Range;
 
@@ -11,7 +10,6 @@ use bytes::{Buf, Bytes};
 pub(crate) const COPY_BELOW: usize = 4096;
 /// Well under `IOV_MAX`, past which a write fails.
 const MAX_SLICES: usize = 64;
-const CACHE_LINE: usize = 64;
 
 #[derive(Debug, Default)]
 pub(crate) struct SendQueue {
@@ -19,8 +17,6 @@ pub(crate) struct SendQueue {
     copied: Vec<u8>,
     segments: VecDeque<Segment>,
     len: usize,
-    /// How many of the first segments have been prefetched.
-    prefetched: usize,
 }
 
 #[derive(Debug)]
@@ -70,17 +66,6 @@ impl SendQueue {
         }
     }
 
-    /// Reads the shared bytes into the CPU's cache. Plain loads overlap their misses far better
-    /// than the kernel's copy does.
-    pub fn prefetch(&mut self) {
-        for segment in self.segments.range(self.prefetched..) {
-            if let Segment::Shared(bytes) = segment {
-                black_box(bytes.iter().step_by(CACHE_LINE).fold(0, |sum, byte| sum ^ byte));
-            }
-        }
-        self.prefetched = self.segments.len();
-    }
-
     /// Writes once. The queue must not be empty.
     pub fn write_to(&mut self, out: &mut (impl Write + ?Sized)) -> io::Result<usize> {
         let mut slices = [IoSlice::new(&[]); MAX_SLICES];
@@ -111,7 +96,6 @@ impl SendQueue {
                 Segment::Shared(bytes) => count -= bytes.len(),
             }
             self.segments.pop_front();
-            self.prefetched = self.prefetched.saturating_sub(1);
         }
         self.copied.clear();
     }

@@ -60,7 +60,6 @@ impl Socket {
 
     /// Writes once. 0 means that nothing went.
     pub fn write(&mut self, queue: &mut SendQueue) -> io::Result<usize> {
-        queue.prefetch();
         queue.write_to(&mut *self.transport).or_else(|error| {
             self.may_write = may_try_again(error)?;
             Ok(0)
