@@ -51,9 +51,9 @@ pub fn run(Args { block, output, target, dial }: Args) -> Result<ExitCode> {
     if let Some(path) =
         path.as_ref().filter(|path| !fs::metadata(path).is_ok_and(|found| !found.is_file()))
     {
-        let replacement = Replacement::of(path)?;
+        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
         let interrupt = Interrupt::catch()?;
-        let get = client.get_streamed_async(holders, &block, move || replacement.clone());
+        let get = client.try_get_streamed_async(holders, &block, move || Replacement::of(&path));
         // A signal ends the wait, and dropping the connections then removes the partial file.
         let whole = wait_showing(get, None, || Ok(interrupt.check().map(|()| received())?))?;
         return Ok(whole.with_context(not_found)?.persist().map(|()| ExitCode::SUCCESS)?);
@@ -71,56 +71,42 @@ pub fn run(Args { block, output, target, dial }: Args) -> Result<ExitCode> {
 /// A file that is written beside its path and then renamed, so that the path never holds part of a block.
 struct Replacement {
     path: PathBuf,
-    partial: Option<NamedTempFile>,
+    partial: NamedTempFile,
 }
 
 impl Replacement {
     fn of(path: &Path) -> io::Result<Self> {
-        Ok(Self {
-            path: fs::canonicalize(path).or_else(|_| std::path::absolute(path))?,
-            partial: None,
-        })
-    }
-
-    fn take_partial(&mut self) -> io::Result<NamedTempFile> {
         let create = || {
             let mut builder = tempfile::Builder::new();
-            let partial = builder
-                .permissions(Permissions::from_mode(0o666))
-                .tempfile_in(self.path.parent().unwrap_or(&self.path))?;
-            fs::metadata(&self.path)
-                .map_or(Ok(()), |old| partial.as_file().set_permissions(old.permissions()))
-                .map(|()| partial)
+            builder.permissions(Permissions::from_mode(0o666));
+            let partial = builder.tempfile_in(path.parent().unwrap_or(path))?;
+            if let Ok(old) = fs::metadata(path) {
+                partial.as_file().set_permissions(old.permissions())?;
+            }
+            Ok(Self { path: path.into(), partial })
         };
-        self.partial.take().map_or_else(create, Ok)
+        create().map_err(|cause| explain(path, cause))
     }
 
-    fn persist(mut self) -> io::Result<()> {
-        self.take_partial()
-            .and_then(|partial| Ok(partial.persist(&self.path).map(drop)?))
-            .map_err(|cause| self.explain(cause))
-    }
-
-    fn explain(&self, cause: io::Error) -> io::Error {
-        io::Error::other(format!("{:?}: {}", self.path, cause.kind()))
-    }
-}
-
-/// A copy starts afresh.
-impl Clone for Replacement {
-    fn clone(&self) -> Self {
-        Self { path: self.path.clone(), partial: None }
+    fn persist(self) -> io::Result<()> {
+        self.partial
+            .persist(&self.path)
+            .map(drop)
+            .map_err(|failed| explain(&self.path, failed.error))
     }
 }
 
 impl Write for Replacement {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.take_partial()
-            .and_then(|partial| self.partial.insert(partial).write(bytes))
-            .map_err(|cause| self.explain(cause))
+        self.partial.write(bytes).map_err(|cause| explain(&self.path, cause))
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+/// Names the file that the user asked for, where `cause` would name the temporary one.
+fn explain(path: &Path, cause: io::Error) -> io::Error {
+    io::Error::other(format!("{path:?}: {}", cause.kind()))
 }
