@@ -328,9 +328,9 @@ impl MemoryStore {
         self.heap_waste = bytes.min(self.budget() / 2);
     }
 
-    /// The budget, less what the index of files has taken from it.
+    /// The budget, less what the index of files has taken from it, which is half at most.
     fn capacity(&self) -> u64 {
-        self.budget().saturating_sub(self.budget.file_index.excess() as u64)
+        self.budget() - (self.budget.file_index.excess() as u64).min(self.budget() / 2)
     }
 
     fn queue(&mut self, time: u64, list: u32) {
