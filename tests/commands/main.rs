@@ -7,5 +7,6 @@ mod support;
 
 mod cluster;
 mod documents;
+mod memory;
 mod serve;
 mod transfer;

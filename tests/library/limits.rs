@@ -1,7 +1,6 @@
 //! Peers that flood, hoard or never read, and callers that outrun the network.
 
 use std::io::Write;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use blockwire::wire::{BUSY, Envelope, Record, encode_records};
@@ -22,13 +21,13 @@ fn a_full_queue_slows_the_caller_or_refuses_one_that_must_not_wait() {
         client.sender().non_blocking().send_message_reliably(peer_id, "no").wait(),
         Err(NetError::QueueFull)
     ));
-    thread::scope(|scope| {
-        let third = scope.spawn(|| client.send_message_reliably(peer_id, "3"));
-        let [first, _] = [peer.receive(), peer.receive()];
-        assert!(client.stats().pending_requests == 2 && !third.is_finished());
-        peer.ack(&first, b"");
-        assert_eq!(peer.receive().body, "3");
-    });
+    // If the test fails, dropping the client ends this wait.
+    let sender = client.sender();
+    let third = thread::spawn(move || sender.send_message_reliably(peer_id, "3"));
+    let [first, _] = [peer.receive(), peer.receive()];
+    assert!(client.stats().pending_requests == 2 && !third.is_finished());
+    peer.ack(&first, b"");
+    assert_eq!(peer.receive().body, "3");
 }
 
 #[test]
@@ -91,20 +90,16 @@ fn a_peer_that_hoards_the_budget_gives_way_to_others() {
 
 #[test]
 fn one_peer_floods_while_another_is_served() {
-    let (server, stop) = (echo(|_| {}), AtomicBool::new(false));
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            let mut flooder = Mock::new();
-            let burst = flooder.chunk(Envelope::ack(1, 1), 0, b"").repeat(10_000);
-            while !stop.load(Relaxed) {
-                flooder.write(server.id(), &burst);
-            }
-        });
-        eventually(|| server.stats().stray_acks > 0);
-        let mut pinger = Mock::new();
-        (0..20).for_each(|_| assert_eq!(pinger.call(server.id(), b"ping").body, "ping"));
-        stop.store(true, Relaxed);
-    });
+    let (server, mut flooder) = (echo(|_| {}), Mock::new());
+    let burst = flooder.chunk(Envelope::ack(1, 1), 0, b"").repeat(10_000);
+    let mut connection = flooder.connection(server.id()).try_clone().unwrap();
+    // The flood ends when the server does, also if the test fails.
+    let flood = thread::spawn(move || while connection.write_all(&burst).is_ok() {});
+    eventually(|| server.stats().stray_acks > 0);
+    let mut pinger = Mock::new();
+    (0..20).for_each(|_| assert_eq!(pinger.call(server.id(), b"ping").body, "ping"));
+    drop(server);
+    flood.join().unwrap();
 }
 
 #[test]
@@ -246,12 +241,12 @@ fn many_small_hoarders_give_way_to_one_larger_request() {
 fn clients_that_never_read_a_disk_block_share_a_bounded_read_ahead_and_give_way() {
     let server = node(|config| config.store.memory = Some(1 << 20));
     server.put(&id("a"), noise(0, 40 * MIB), StorageLevel::DISK_ONLY).unwrap();
-    let mut idlers: Vec<_> = (0..8).map(|_| Mock::new()).collect();
+    let mut idlers: Vec<_> = (0..40).map(|_| Mock::new()).collect();
     for peer in &mut idlers {
         assert!(peer.request(server.id(), &encode_records([&Record::get(id("a"))])) > 0);
     }
     eventually(|| {
-        server.connection_manager().stats().sending_connections < 8 && server.stats().hits == 8
+        server.connection_manager().stats().sending_connections < 40 && server.stats().hits == 40
     });
     assert!(
         node(|_| {}).client().get(server.id(), &id("a")).unwrap().unwrap() == noise(0, 40 * MIB)

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod budget;
 mod client;
 mod cluster;
 mod codec;
@@ -15,5 +16,6 @@ mod nodes;
 mod promises;
 mod recordings;
 mod shuffle;
+mod threads;
 mod transport;
 mod worker;

@@ -208,14 +208,28 @@ fn ack_deadline_and_close_race_and_each_promise_settles_once() {
     for round in 0..200 {
         let (server, tell) = (echo(|config| config.workers = 1), tell.clone());
         let sender = client.sender().with_ack_timeout(Duration::from_micros(round * 5));
-        sender
-            .send_message_reliably(server.id(), "x")
-            .on_complete(move |_| tell.send(round).unwrap());
+        let status = sender.send_message_reliably(server.id(), round.to_string());
+        status.on_complete(move |outcome| tell.send((round, outcome)).unwrap());
+        // Every other server lives until it has had the request.
+        while round % 2 == 1 && server.stats().messages_received == 0 && hear.len() as u64 <= round
+        {
+            thread::yield_now();
+        }
     }
     drop(tell);
     let mut settled: Vec<_> = hear.iter().collect();
-    settled.sort();
-    assert_eq!(settled, (0..200).collect::<Vec<_>>());
+    settled.sort_by_key(|&(round, _)| round);
+    assert!(settled.iter().map(|&(round, _)| round).eq(0..200));
+    let mut timeouts = 0;
+    for (round, outcome) in settled {
+        match outcome {
+            Ok(ack) => assert_eq!(ack, round.to_string()),
+            Err(NetError::Timeout { .. }) => timeouts += 1,
+            Err(NetError::Connect { .. } | NetError::ConnectionLost { .. }) => {}
+            Err(other) => panic!("round {round}: {other}"),
+        }
+    }
+    assert_eq!((client.stats().timeouts, client.stats().pending_requests), (timeouts, 0));
 }
 
 #[test]
