@@ -42,7 +42,7 @@ impl Node {
         value_type: Option<ValueType>,
         origin: Origin,
     ) -> Result<Promise<PutReport, Error>, StoreError> {
-        let cluster = self.cluster.as_ref().filter(|_| level.replication() > 1);
+        let cluster = if level.replication() > 1 { self.cluster.as_ref() } else { None };
         let bytes = cluster.map(|_| content.clone().into_bytes(id)).transpose()?;
         let content = match &bytes {
             Some(bytes) if !level.is_deserialized() => Content::Bytes(bytes.clone()),

@@ -49,7 +49,8 @@ impl Identity {
     }
 
     pub fn before_login(self) -> Self {
-        Self { alias: self.alias.filter(|_| !self.is_alias_unproven), is_member: false, ..self }
+        let alias = if self.is_alias_unproven { None } else { self.alias };
+        Self { alias, is_member: false, ..self }
     }
 
     pub fn names(self) -> impl Iterator<Item = ConnectionManagerId> {

@@ -303,7 +303,10 @@ impl Arrival {
             self.progress = Progress::new(intake.now, &source.context.budget);
             self.missing_at_progress = self.missing;
         }
-        if let Some(id) = self.ack_id().filter(|_| !self.header.envelope.security) {
+        if let Some(id) = self.ack_id()
+            && self.target.is_some()
+            && !self.header.envelope.security
+        {
             intake.calls.note_progress(id, intake.now);
         }
         if let Some((full, purpose)) = self.target.take_if(|(buffer, _)| buffer.missing() == 0) {

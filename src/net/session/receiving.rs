@@ -249,7 +249,7 @@ impl ReceivingConnection {
 
     pub fn poll_deadline(&self) -> Option<Instant> {
         let log_in_by = (!self.is_logged_in()).then_some(self.log_in_by);
-        let check_spools_at = self.check_spools_at.filter(|_| !self.is_paused);
+        let check_spools_at = if self.is_paused { None } else { self.check_spools_at };
         [self.close_at, self.stall_deadline(), log_in_by, check_spools_at]
             .into_iter()
             .flatten()

@@ -245,7 +245,8 @@ impl SendingConnection {
     }
 
     pub fn poll_deadline(&self) -> Option<Instant> {
-        let check = self.blocked.filter(|_| self.queued_acks().count > 0).map(|p| p.next_check());
+        let has_acks = self.queued_acks().count > 0;
+        let check = if has_acks { self.blocked.map(|p| p.next_check()) } else { None };
         let limit = self.time_limit().map(|(since, limit)| later(since, limit));
         [limit, check, self.early_deadline(), self.streams.poll_deadline()]
             .into_iter()

@@ -67,7 +67,7 @@ impl Simulation {
 
     fn new(seed: u64, weather: Weather) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
-        let secret = Secret::new("s3cret").ok().filter(|_| random.bool());
+        let secret = random.bool().then(|| Secret::new("s3cret").unwrap());
         let dialect = if random.u8(..4) == 0 { Dialect::V1_0 } else { Dialect::V1_1 };
         let mut config = NetConfig { secret, dialect, workers: 1, ..NetConfig::default() };
         // Dialect 1.0 can refuse a request only by failing those beside it.
