@@ -1,4 +1,4 @@
-//! A queue of jobs whose threads start on demand, and grow in number while they are all blocked.
+//! A queue of jobs whose threads start on demand, and grow in number while most are blocked.
 
 use std::cell::Cell;
 use std::ops::RangeInclusive;
@@ -13,8 +13,10 @@ use parking_lot::{Condvar, Mutex};
 
 use super::role::{become_library_thread, catch_panic, is_loop_thread};
 
-/// When no job has ended for this long and others wait, the threads count as blocked.
+/// While jobs wait, a thread that has ended none for this long counts as blocked.
 const BLOCKED_AFTER: Duration = Duration::from_millis(20);
+/// Jobs that do end may be computing, and then more threads do not help them.
+const MOST_FOR_SLOW_JOBS: usize = 512;
 const RETIRE_AFTER: Duration = Duration::from_secs(10);
 
 pub(crate) type Job = Box<dyn FnOnce() + Send>;
@@ -68,15 +70,17 @@ impl Pool {
         self.0.add_thread_if_needed();
     }
 
+    pub fn most_threads(&self) -> usize {
+        *self.0.size.end()
+    }
+
     /// Waits until the jobs are done and the threads have ended, but never for the calling thread,
     /// and never on an event loop.
     pub fn finish(&self, deadline: Instant) {
         let queue = &self.0;
         let mut roster = queue.roster.lock();
         queue.is_finishing.store(true, SeqCst);
-        for _ in 0..queue.threads.load(SeqCst) {
-            let _ = queue.jobs.0.send(None);
-        }
+        let _ = queue.jobs.0.send(None);
         if is_loop_thread() {
             return;
         }
@@ -129,15 +133,18 @@ impl Queue {
         thread.inspect_err(|cause| warn!("cannot start a thread: {cause}")).is_ok()
     }
 
-    /// Doubles the threads each time that they are all blocked, for as long as jobs wait.
+    /// Doubles the threads each time that most are blocked, for as long as jobs wait.
     fn watch(self: &Arc<Self>) {
         while self.waiting() > 0 {
-            let ended = self.ended.load(SeqCst);
+            let before = self.ended.load(SeqCst);
             thread::sleep(BLOCKED_AFTER);
-            if self.ended.load(SeqCst) == ended {
-                let count = self.waiting().min(self.threads.load(SeqCst).max(1));
-                self.add_threads(count, *self.size.end());
-            }
+            let (ended, threads) = (self.ended.load(SeqCst) - before, self.threads.load(SeqCst));
+            let most = match ended {
+                0 => *self.size.end(),
+                _ if ended < threads / 2 => MOST_FOR_SLOW_JOBS.min(*self.size.end()),
+                _ => continue,
+            };
+            self.add_threads(self.waiting().min(threads.max(1)), most);
         }
         self.is_watched.store(false, SeqCst);
         self.add_thread_if_needed();
@@ -157,6 +164,10 @@ impl Queue {
         self.threads.fetch_sub(1, SeqCst);
         self.roster_changed.notify_all();
         drop(roster);
+        // This thread may have taken the wake-up that was meant for one that sleeps.
+        if self.is_finishing.load(SeqCst) {
+            let _ = self.jobs.0.send(None);
+        }
         // A job that was queued just now has counted on this thread.
         self.add_thread_if_needed();
     }
@@ -167,5 +178,25 @@ impl Queue {
             return jobs.try_iter().flatten().next();
         }
         jobs.try_recv().or_else(|_| jobs.recv_timeout(RETIRE_AFTER)).ok().flatten()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finishing_wakes_every_sleeping_thread_whatever_was_queued_last() {
+        for _ in 0..100 {
+            let (pool, all) =
+                (Pool::new("test", 4..=4, None), Arc::new(std::sync::Barrier::new(5)));
+            for all in [(); 4].map(|()| Arc::clone(&all)) {
+                pool.run(move || _ = all.wait());
+            }
+            all.wait();
+            pool.run(|| {});
+            pool.finish(Instant::now() + RETIRE_AFTER / 2);
+            assert_eq!(pool.0.threads.load(SeqCst), 0);
+        }
     }
 }
