@@ -62,6 +62,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     config.net.dialect = args.dialect;
     config.master = args.master.map(Master::Remote);
     config.store.memory = args.memory;
+    crate::heap::limit_free_tops();
     config.store.trim_heap = Some(crate::heap::trim);
     config.store.disk_quota = args.disk_quota;
     config.store.off_heap_dir = args.off_heap_dir;
