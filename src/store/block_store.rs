@@ -77,7 +77,8 @@ impl BlockStore {
         };
         on_claimed();
         let mut reservation = Reservation::new(catalog, origin);
-        if level.uses_memory() && reservation.grow_to(id, cost(id, content.size()), level)? {
+        let cost = cost(id, content.size());
+        if level.uses_memory() && reservation.grow_to(id, cost, cost, level)? {
             return Ok(claim.publish_content(content, reservation));
         }
         catalog.allow_another_file(origin)?;
@@ -326,7 +327,8 @@ impl BlockStore {
             return Ok(None);
         }
         let mut reservation = Reservation::new(catalog, origin);
-        let grown = reservation.grow_to(id, cost(id, size), StorageLevel::MEMORY_AND_DISK);
+        let cost = cost(id, size);
+        let grown = reservation.grow_to(id, cost, cost, StorageLevel::MEMORY_AND_DISK);
         let grown =
             grown.inspect_err(|error| warn!("cannot make room in memory for block {id}: {error}"));
         let content = grown.unwrap_or(false).then(read).transpose();

@@ -1,6 +1,7 @@
 //! The index under its lock, and the files that it points to.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -23,9 +24,10 @@ pub(crate) enum Origin {
 pub(super) struct Catalog {
     pub budget: Arc<Budget>,
     pub pool: Arc<BufferPool>,
-    /// The whole sizes of the puts that are arriving into memory. Two that could not both finish
-    /// would only evict for each other.
-    pub arriving: Account,
+    /// The threads on which peers' puts wait for memory. The other handlers stay free.
+    pub waiting: Account,
+    /// How often a put that may not use disk has lacked memory.
+    pub wants: AtomicUsize,
     index: Mutex<Index>,
     /// Signalled when a put ends, or an eviction.
     settled: Condvar,
@@ -41,7 +43,8 @@ impl Catalog {
         let off_heap = |root| DiskStore::off_heap(root, &budget, &tmpfs);
         Ok(Arc::new(Self {
             pool: BufferPool::new(budget.requests.clone()),
-            arriving: Account::new(memory),
+            waiting: Account::new(32),
+            wants: 0.into(),
             index: Mutex::new(Index::new(MemoryStore::new(Arc::clone(&budget)))),
             settled: Condvar::new(),
             disk: DiskStore::on_local_disks(

@@ -32,6 +32,9 @@ pub enum StoreError {
     /// Writing more would pass [`disk_quota`](super::StoreConfig::disk_quota).
     #[non_exhaustive]
     QuotaExceeded { quota: u64 },
+    /// Removed blocks that are still being read take the rest of the quota for now.
+    #[non_exhaustive]
+    QuotaBusy { quota: u64 },
     /// None of the directories for a tier can be used. This names the last one tried.
     #[non_exhaustive]
     UnusableRoot { path: PathBuf, cause: Arc<io::Error> },
@@ -77,7 +80,7 @@ impl fmt::Display for StoreError {
             }
             Self::IndexFull { budget } => write!(
                 f,
-                "the index of blocks in files has used up its share of {budget} bytes of memory: remove blocks, or raise the budget"
+                "the index of blocks in files takes too much of the {budget} bytes of memory for this: remove blocks, or raise the budget"
             ),
             Self::TmpfsFull { path, limit } => write!(
                 f,
@@ -87,6 +90,10 @@ impl fmt::Display for StoreError {
             Self::QuotaExceeded { quota } => {
                 write!(f, "the disk quota of {quota} bytes is used up")
             }
+            Self::QuotaBusy { quota } => write!(
+                f,
+                "removed blocks that are still being read take the rest of the disk quota of {quota} bytes"
+            ),
             Self::UnusableRoot { path, cause } => {
                 write!(f, "cannot keep blocks in {path:?}: {cause}")
             }

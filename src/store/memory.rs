@@ -31,8 +31,10 @@ pub(super) struct Slot(u32);
 pub(super) enum Room {
     /// There is room now, or evicting will make it.
     Available,
-    /// There may be once other puts have ended, or peers have read their blocks.
-    Taken,
+    /// There will be once other puts have ended.
+    Reserved,
+    /// There may be once peers have read their blocks.
+    Lent,
     Impossible(StoreError),
 }
 
@@ -177,7 +179,7 @@ impl MemoryStore {
     pub fn room_for(&self, id: &BlockId, cost: u64, missing: u64) -> Room {
         let budget = self.budget();
         let protected = self.own_list(id).map_or(0, |list| self.lists[list as usize].cost);
-        let taken = protected + self.promised + self.reserved + self.lent.used() as u64;
+        let unlent = self.capacity().saturating_sub(protected + self.lent.used() as u64);
         if cost > budget {
             Room::Impossible(StoreError::TooLarge {
                 id: id.clone(),
@@ -188,8 +190,10 @@ impl MemoryStore {
             Room::Impossible(StoreError::IndexFull { budget })
         } else if cost > self.capacity().saturating_sub(protected) {
             Room::Impossible(StoreError::NoRoom { id: id.clone() })
-        } else if missing > self.capacity().saturating_sub(taken) {
-            Room::Taken
+        } else if cost > unlent {
+            Room::Lent
+        } else if missing > unlent.saturating_sub(self.promised + self.reserved) {
+            Room::Reserved
         } else {
             Room::Available
         }

@@ -1,6 +1,7 @@
 //! Making room in memory, by Spark's rules.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
@@ -15,6 +16,8 @@ use crate::threads::EngineValue;
 
 /// How long a put that may not use disk waits for memory. A peer is then told to try again.
 const PATIENCE_OF_PEER: Duration = Duration::from_secs(3);
+/// The put that it waits for may be behind it on one connection, and may need what it holds.
+const PATIENCE_OF_PART: Duration = Duration::from_millis(250);
 const PATIENCE_OF_CALLER: Duration = Duration::from_secs(30);
 
 /// Memory that has been freed for one block. Dropping it gives that memory back.
@@ -22,6 +25,8 @@ pub(super) struct Reservation {
     catalog: Arc<Catalog>,
     origin: Origin,
     cost: u64,
+    /// The catalog's `wants` when it was made.
+    wants: usize,
     /// The blocks that were evicted for a caller, and where each is now.
     pub displaced: Vec<(BlockId, BlockStatus)>,
 }
@@ -34,27 +39,35 @@ struct Victim {
 
 impl Reservation {
     pub fn new(catalog: &Arc<Catalog>, origin: Origin) -> Self {
-        Self { catalog: Arc::clone(catalog), origin, cost: 0, displaced: Vec::new() }
+        let wants = catalog.wants.load(Relaxed);
+        Self { catalog: Arc::clone(catalog), origin, cost: 0, wants, displaced: Vec::new() }
     }
 
-    /// Grows to `cost`. Returns false if the block has to go to its file instead.
+    /// Grows to `cost`, if there is room for the `whole` cost of the block. So whichever put grew
+    /// last can finish, and none evicts in vain. Returns false if the block has to go to its file instead.
     pub fn grow_to(
         &mut self,
         id: &BlockId,
         cost: u64,
+        whole: u64,
         level: StorageLevel,
     ) -> Result<bool, StoreError> {
         let catalog = Arc::clone(&self.catalog);
+        if level.uses_disk() && catalog.wants.load(Relaxed) != self.wants {
+            return Ok(false);
+        }
         let (more, mut waiting_since, mut unencodable) = (cost - self.cost, None, Vec::new());
         let mut index = catalog.lock();
         loop {
             if catalog.is_trim_due(&index) {
                 catalog.trim_heap(&mut index);
             }
-            match index.memory.room_for(id, cost, more) {
+            let mut patience = PATIENCE_OF_PEER;
+            match index.memory.room_for(id, whole, whole - self.cost) {
                 Room::Impossible(_) if level.uses_disk() => return Ok(false),
                 Room::Impossible(error) => return Err(error),
-                Room::Taken => {}
+                Room::Reserved if more < whole => patience = PATIENCE_OF_PART,
+                Room::Reserved | Room::Lent => {}
                 Room::Available => {
                     let victims = index.memory.choose_victims(id, more);
                     if !victims.is_empty() {
@@ -84,9 +97,14 @@ impl Reservation {
                 return Ok(false);
             }
             catalog.budget.note_shortage();
-            let patience =
-                if self.origin == Origin::Peer { PATIENCE_OF_PEER } else { PATIENCE_OF_CALLER };
-            if waiting_since.get_or_insert_with(Instant::now).elapsed() > patience {
+            catalog.wants.fetch_add(1, Relaxed);
+            let _thread = catalog.waiting.take((self.origin == Origin::Peer).into());
+            let waited = waiting_since.get_or_insert_with(Instant::now).elapsed();
+            let has_waited_enough = match self.origin {
+                Origin::Peer => waited > patience || catalog.waiting.excess() > 0,
+                Origin::Caller => waited > PATIENCE_OF_CALLER,
+            };
+            if has_waited_enough {
                 return Err(StoreError::Busy { id: id.clone() });
             }
             catalog.wait_for_memory(&mut index);

@@ -12,7 +12,6 @@ use super::reader::{BlockReader, Found};
 use super::reservation::Reservation;
 use super::{Content, StoreError};
 use crate::block::{BlockId, BlockStatus, StorageLevel};
-use crate::budget::Permit;
 use crate::buffer::Buffer;
 
 /// Its name is claimed only when it is finished, so a slow source keeps no reader waiting.
@@ -30,7 +29,6 @@ enum Target {
     Memory {
         buffer: Buffer,
         reservation: Reservation,
-        _arriving: Permit,
     },
     /// The name holds a block already, and these bytes may go nowhere but memory.
     Held(Comparison, BlockStatus),
@@ -67,9 +65,10 @@ impl BlockWriter {
         match target {
             Target::File(file) => file.write(bytes),
             Target::Held(comparison, _) => comparison.feed(id, bytes).map_err(retry_if_lost),
-            Target::Memory { buffer, reservation, .. } => {
-                let size = buffer.as_ref().len() + bytes.len();
-                if reservation.grow_to(id, cost(id, size as u64), *level)? {
+            Target::Memory { buffer, reservation } => {
+                let sizes = [buffer.as_ref().len() + bytes.len(), buffer.size()];
+                let [so_far, whole] = sizes.map(|size| cost(id, size as u64));
+                if reservation.grow_to(id, so_far, whole, *level)? {
                     buffer.fill_from(&mut bytes);
                     return Ok(());
                 }
@@ -102,7 +101,7 @@ impl BlockWriter {
             Target::Held(comparison, status) => {
                 Ok(Stored::already(comparison.finish(id).map_err(retry_if_lost)?, status))
             }
-            Target::Memory { buffer, reservation, .. } => {
+            Target::Memory { buffer, reservation } => {
                 let content = Content::Bytes(buffer.freeze());
                 match Claim::attempt(catalog, id, level, None, || {
                     Ok(Found::Memory(content.clone()))
@@ -149,13 +148,9 @@ fn memory_for(catalog: &Arc<Catalog>, id: &BlockId, size: usize) -> Result<Targe
         return Err(error);
     }
     drop(index);
-    let Some(_arriving) = catalog.arriving.try_take(cost as usize) else {
-        catalog.budget.note_shortage();
-        return Err(StoreError::Busy { id: id.clone() });
-    };
     // A pooled buffer would be resident in full before room had been made for it.
     let buffer = catalog.pool.take(size, size <= 1 << 20);
-    Ok(Target::Memory { buffer, reservation: Reservation::new(catalog, Origin::Peer), _arriving })
+    Ok(Target::Memory { buffer, reservation: Reservation::new(catalog, Origin::Peer) })
 }
 
 /// The new bytes have not been kept, so only another try can replace a block that is lost.

@@ -121,7 +121,7 @@ fn tiny_blocks_that_spill_count_against_the_quota_as_whole_files() {
 #[test]
 fn tiny_blocks_that_spill_are_refused_once_their_index_has_had_its_share() {
     let rig = Rig::new(2, &[]);
-    assert_mentions(rig.put_tiny(400_000, BOTH).unwrap_err(), "the index of blocks in files");
+    assert_mentions(rig.put_tiny(400_000, BOTH).unwrap_err(), "index of blocks in files");
     rig.assert_within_bound();
     for number in 1000..2000 {
         assert_eq!(rig.client.remove_async(rig.node.id(), name(number)).wait().unwrap(), 1);

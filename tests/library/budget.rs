@@ -1,6 +1,6 @@
 //! Who gets the memory when puts, readers and paused peers all want it.
 
-use std::io::Write;
+use std::io::{BufRead, Write};
 
 use blockwire::wire::{BUSY, Envelope, Record, decode_records, encode_records};
 use blockwire::{BlockId, BlockManager, Error, StorageLevel, StoreError};
@@ -156,4 +156,59 @@ fn files_on_tmpfs_may_take_only_the_memory_that_the_budget_leaves() {
     let huge = vec![0; system.total_memory() as usize / 15];
     let error = manager.put(&id("huge"), huge, StorageLevel::OFF_HEAP).unwrap_err();
     assert!(matches!(error, Error::Store(StoreError::TmpfsFull { .. })), "{error}");
+}
+
+#[test]
+fn a_put_that_cannot_have_all_of_its_memory_evicts_nothing() {
+    let server = node(|_| {});
+    server.put(&id("cached"), noise(2, 10 * MIB), MEMORY).unwrap();
+    let (_paused, _) = paused_put(&server, 54 * MIB - 2 * KIB, 53 * MIB, MEMORY);
+    let ack =
+        Mock::new().call_with(server.id(), &[Record::put(id("new"), noise(3, 20 * MIB), MEMORY)]);
+    assert!(ack.body.starts_with(BUSY.as_bytes()) && server.contains(&id("cached")));
+}
+
+#[test]
+fn a_put_that_has_only_begun_keeps_no_other_from_the_memory_that_it_will_need() {
+    let server = node(|_| {});
+    let (mut slow, rest) = paused_put(&server, 60 * MIB, 4 * MIB, MEMORY);
+    let ack =
+        Mock::new().call_with(server.id(), &[Record::put(id("new"), noise(3, 20 * MIB), MEMORY)]);
+    slow.write(server.id(), &rest);
+    assert!(!ack.header.envelope.error && !slow.receive().header.envelope.error);
+}
+
+#[test]
+fn a_put_that_may_use_disk_moves_there_once_one_that_may_not_has_lacked_memory() {
+    let server = node(|_| {});
+    let (mut slow, rest) = paused_put(&server, 60 * MIB, 50 * MIB, BOTH);
+    let ack =
+        Mock::new().call_with(server.id(), &[Record::put(id("new"), noise(3, 20 * MIB), MEMORY)]);
+    slow.write(server.id(), &rest);
+    assert!(ack.header.envelope.error && !slow.receive().header.envelope.error);
+    assert_eq!(server.status(&id("paused")).unwrap().memory, None);
+}
+
+#[test]
+fn a_batch_keeps_only_its_next_few_blocks_from_being_evicted() {
+    let server = node(|_| {});
+    let ids: Vec<_> = (0..60).map(|n| BlockId::rdd(0, n)).collect();
+    for id in &ids {
+        server.put(id, noise(1, MIB), MEMORY).unwrap();
+    }
+    let _reader = reader_of(&server, &ids);
+    assert!(server.put(&id("new"), noise(2, 30 * MIB), BOTH).unwrap().status.memory.is_some());
+}
+
+#[test]
+fn a_paused_reader_of_a_removed_file_gives_way_to_a_put_that_needs_its_quota() {
+    let (server, other) = (node(|config| config.store.disk_quota = Some(50 << 20)), node(|_| {}));
+    server.put(&id("read"), noise(1, 40 * MIB), StorageLevel::DISK_ONLY).unwrap();
+    let mut reader = reader_of(&server, &[id("read")]);
+    reader.inbound.as_mut().unwrap().0.fill_buf().unwrap();
+    server.remove_local(id("read"));
+    other
+        .client()
+        .put(server.id(), &id("new"), noise(2, 20 * MIB), StorageLevel::DISK_ONLY)
+        .unwrap();
 }

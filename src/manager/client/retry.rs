@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
@@ -33,7 +33,7 @@ pub(super) struct Patience {
 #[derive(Clone, Copy, Default)]
 struct Tries {
     reconnects: u8,
-    waited_while_busy: Duration,
+    first_refused: Option<Instant>,
 }
 
 impl Tries {
@@ -47,14 +47,11 @@ impl Tries {
                 self.reconnects += 1;
                 Some(Duration::from_millis(100) * u32::from(self.reconnects).pow(2))
             }
-            NetError::Busy { .. } if self.waited_while_busy < patience.while_busy => {
+            NetError::Busy { .. } => {
+                let waited = self.first_refused.get_or_insert_with(Instant::now).elapsed();
                 // Random, so that requests that were refused together do not come back together.
-                let longest = self
-                    .waited_while_busy
-                    .clamp(Duration::from_millis(10), Duration::from_millis(500));
-                let delay = longest.mul_f32(0.5 + fastrand::f32() / 2.0);
-                self.waited_while_busy += delay;
-                Some(delay)
+                let longest = waited.clamp(Duration::from_millis(10), Duration::from_millis(500));
+                (waited < patience.while_busy).then(|| longest.mul_f32(0.5 + fastrand::f32() / 2.0))
             }
             _ => None,
         }

@@ -80,7 +80,8 @@ impl Answer {
 
 /// The text of the error ack for a put that the store did not take.
 pub(super) fn refusal_text(error: &StoreError) -> String {
-    let prefix = if matches!(error, StoreError::Busy { .. }) { crate::wire::BUSY } else { "" };
+    let is_busy = matches!(error, StoreError::Busy { .. } | StoreError::QuotaBusy { .. });
+    let prefix = if is_busy { crate::wire::BUSY } else { "" };
     format!("{prefix}{error}")
 }
 

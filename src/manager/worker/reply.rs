@@ -20,6 +20,8 @@ use crate::wire::{Absence, BUSY, Dialect, RecordHead, RecordKind};
 const LONGEST_ERROR: usize = 256 << 10;
 /// What one reply may hold. Its further blocks are looked up as the peer takes them.
 const MOST_HELD: usize = 2 << 20;
+/// The same for the large blocks in memory that it keeps from being evicted.
+const MOST_LENT: usize = 8 << 20;
 const DEFERRED_AT_A_TIME: usize = 64;
 /// What a block that is not copied takes in a reply: its parts, and its loan or its reader.
 const RECORD_OVERHEAD: usize = 512;
@@ -75,9 +77,8 @@ impl<'a> BatchReply<'a> {
     /// May wait for the disk.
     pub fn add(&mut self, id: &BlockId) -> Result<(), Refusal> {
         let is_scarce = self.gots.account.is_half_full();
-        let holds_it = !(is_scarce || self.has_failed())
-            && self.deferred.is_empty()
-            && self.gots.held < MOST_HELD;
+        let holds_it =
+            !(is_scarce || self.has_failed()) && self.deferred.is_empty() && self.gots.has_room();
         let cause = match self.store.find(id, if holds_it { Origin::Peer } else { Origin::Caller })
         {
             Ok(Some(_)) if self.has_failed() => return Ok(()),
@@ -125,6 +126,9 @@ impl<'a> BatchReply<'a> {
                     Some(_) => return Err(replaced(&id)),
                     None => return Err(io::Error::other(absence(&id, None))),
                 }
+                if !gots.has_room() {
+                    break;
+                }
             }
             Ok(gots.finish())
         };
@@ -140,11 +144,16 @@ struct Gots {
     /// Records that follow `body`. Copying a small block costs less than queueing it.
     gathered: Vec<u8>,
     held: usize,
+    lent: usize,
 }
 
 impl Gots {
     fn new(account: Account) -> Self {
-        Self { account, body: Body::default(), gathered: Vec::new(), held: 0 }
+        Self { account, body: Body::default(), gathered: Vec::new(), held: 0, lent: 0 }
+    }
+
+    fn has_room(&self) -> bool {
+        self.held < MOST_HELD && self.lent < MOST_LENT
     }
 
     fn add(&mut self, id: &BlockId, found: Found) -> Result<(), StoreError> {
@@ -156,7 +165,10 @@ impl Gots {
                     self.flush();
                 }
             }
-            other => self.append(id, data_of(id, other)?.counted()),
+            other => {
+                self.lent += if let Found::Memory(_) = other { other.size() as usize } else { 0 };
+                self.append(id, data_of(id, other)?.counted());
+            }
         }
         Ok(())
     }

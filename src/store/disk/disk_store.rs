@@ -15,7 +15,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::file::{Place, SharedFile, StoredFile, remove_file};
 use super::layout::DiskBlockManager;
-use super::space::Space;
+use super::space::{Quota, Space};
 use crate::block::{BlockId, shrink_if_sparse};
 use crate::budget::{Account, BLOCK_OVERHEAD, Budget, Permit};
 use crate::store::StoreError;
@@ -34,9 +34,7 @@ pub struct FileSegment {
 
 pub(in crate::store) struct DiskStore {
     layout: DiskBlockManager,
-    quota: Account,
-    /// The memory that files on tmpfs may take, in any tier.
-    tmpfs: Account,
+    pub(super) quota: Quota,
     index: Account,
     files_begun: AtomicU64,
     warned_at: Mutex<Option<Instant>>,
@@ -49,7 +47,7 @@ impl DiskStore {
     pub fn on_local_disks(
         roots: &[PathBuf],
         quota: Option<u64>,
-        budget: &Budget,
+        budget: &Arc<Budget>,
         tmpfs: &Account,
     ) -> Result<Arc<Self>, StoreError> {
         Ok(Self::new(DiskBlockManager::create(roots, ".blockwire.lock")?, quota, budget, tmpfs))
@@ -58,7 +56,7 @@ impl DiskStore {
     /// The directory may be a mount that other machines share, and their locks cannot be seen.
     pub fn off_heap(
         root: &Path,
-        budget: &Budget,
+        budget: &Arc<Budget>,
         tmpfs: &Account,
     ) -> Result<Arc<Self>, StoreError> {
         let lock_name =
@@ -69,15 +67,12 @@ impl DiskStore {
     fn new(
         layout: DiskBlockManager,
         quota: Option<u64>,
-        budget: &Budget,
+        budget: &Arc<Budget>,
         tmpfs: &Account,
     ) -> Arc<Self> {
         Arc::new(Self {
             layout,
-            quota: Account::new(
-                quota.and_then(|quota| quota.try_into().ok()).unwrap_or(usize::MAX),
-            ),
-            tmpfs: tmpfs.clone(),
+            quota: Quota::new(quota, tmpfs, budget),
             index: budget.file_index.clone(),
             files_begun: 0.into(),
             warned_at: Mutex::default(),
@@ -104,7 +99,8 @@ impl DiskStore {
 
     /// A segment of a shared file takes its space until the whole file goes.
     pub fn delete(&self, id: &BlockId, file: &StoredFile) {
-        let Place::Own { generation, .. } = file.place else { return };
+        let Place::Own { generation, ref space } = file.place else { return };
+        self.quota.note_deleted(space);
         let mut owners = self.owners_of(id);
         if owners.get(id) == Some(&generation) {
             owners.remove(id);
@@ -130,7 +126,7 @@ impl DiskStore {
     }
 
     pub(super) fn empty_space(&self, name: &str) -> Space {
-        self.layout.file_system_of(name).empty_space(&self.quota, &self.tmpfs)
+        self.quota.empty_space(self.layout.file_system_of(name))
     }
 
     /// The memory that remembering a block's file takes. Each span's checksum is 4 bytes.

@@ -26,7 +26,7 @@ pub(super) enum Place {
     /// The file named for the block.
     Own {
         generation: u64,
-        _space: Space,
+        space: Space,
     },
     /// A file that has not been given that name yet.
     Aside(Box<Path>),

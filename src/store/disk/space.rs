@@ -2,8 +2,9 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
-use crate::budget::{Account, Permit};
+use crate::budget::{Account, Budget, Permit};
 use crate::store::StoreError;
 
 /// An inode, and an entry in a directory.
@@ -17,9 +18,20 @@ pub(super) struct FileSystem {
     is_in_memory: bool,
 }
 
+/// The space that one tier's files may take.
+pub(super) struct Quota {
+    files: Account,
+    /// The part of `files` that has been deleted, and stays taken until its readers are done.
+    deleted: Account,
+    /// The memory that files on tmpfs may take, in any tier.
+    tmpfs: Account,
+    budget: Arc<Budget>,
+}
+
 /// One file's share of the quota, and of the memory if it is on tmpfs.
 pub(super) struct Space {
     quota: Permit,
+    deleted: OnceLock<Box<Permit>>,
     memory: Option<Permit>,
     block_size: u32,
 }
@@ -40,22 +52,42 @@ impl FileSystem {
         let is_in_memory = false;
         Ok(Self { block_size, is_in_memory })
     }
-
-    pub fn empty_space(self, quota: &Account, memory: &Account) -> Space {
-        let memory = self.is_in_memory.then(|| memory.take(0));
-        Space { quota: quota.take(0), memory, block_size: self.block_size }
-    }
 }
 
-impl Space {
-    /// Counts the file at `path` as `len` bytes long.
-    pub fn resize(&mut self, len: u64, path: &Path) -> Result<(), StoreError> {
-        let bytes = (len.next_multiple_of(self.block_size.into()) + FILE_OVERHEAD) as usize;
-        let limit = |permit: &Permit| permit.account().limit() as u64;
-        if !self.quota.try_resize(bytes) {
-            return Err(StoreError::QuotaExceeded { quota: limit(&self.quota) });
+impl Quota {
+    pub fn new(limit: Option<u64>, tmpfs: &Account, budget: &Arc<Budget>) -> Self {
+        let files =
+            Account::new(limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX));
+        Self {
+            files,
+            deleted: Account::unlimited(),
+            tmpfs: tmpfs.clone(),
+            budget: Arc::clone(budget),
         }
-        if let Some(memory) = &mut self.memory
+    }
+
+    pub fn empty_space(&self, FileSystem { block_size, is_in_memory }: FileSystem) -> Space {
+        let memory = is_in_memory.then(|| self.tmpfs.take(0));
+        Space { quota: self.files.take(0), deleted: OnceLock::new(), memory, block_size }
+    }
+
+    pub fn note_deleted(&self, space: &Space) {
+        space.deleted.get_or_init(|| Box::new(self.deleted.take(space.quota.bytes())));
+    }
+
+    /// Counts the file at `path` as `len` bytes long.
+    pub fn resize(&self, space: &mut Space, len: u64, path: &Path) -> Result<(), StoreError> {
+        let bytes = (len.next_multiple_of(space.block_size.into()) + FILE_OVERHEAD) as usize;
+        let limit = |permit: &Permit| permit.account().limit() as u64;
+        if !space.quota.try_resize(bytes) {
+            let quota = limit(&space.quota);
+            if bytes - space.quota.bytes() > self.files.room() + self.deleted.used() {
+                return Err(StoreError::QuotaExceeded { quota });
+            }
+            self.budget.note_shortage();
+            return Err(StoreError::QuotaBusy { quota });
+        }
+        if let Some(memory) = &mut space.memory
             && !memory.try_resize(bytes)
         {
             return Err(StoreError::TmpfsFull { path: path.into(), limit: limit(memory) });

@@ -115,7 +115,7 @@ impl FileWriter {
             self.disk.move_into_place(&self.path, id, generation)?;
         }
         let place = match self.target.take().expect("only a commit takes it") {
-            Target::Own(_space) => Place::Own { generation, _space },
+            Target::Own(space) => Place::Own { generation, space },
             Target::Shared(shared) => {
                 *shared.len.lock() += self.checksums.len;
                 Place::Shared(shared)
@@ -128,8 +128,10 @@ impl FileWriter {
 
     fn resize_space(&mut self, len: u64) -> Result<(), StoreError> {
         match &mut self.target {
-            Some(Target::Own(space)) => space.resize(len, &self.path),
-            Some(Target::Shared(shared)) => shared.space.lock().resize(len, &self.path),
+            Some(Target::Own(space)) => self.disk.quota.resize(space, len, &self.path),
+            Some(Target::Shared(shared)) => {
+                self.disk.quota.resize(&mut shared.space.lock(), len, &self.path)
+            }
             None => Ok(()),
         }
     }
