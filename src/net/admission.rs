@@ -21,6 +21,9 @@ const PASSABLE_ACKS: usize = 256;
 const LIGHT_ACKS: usize = 32 << 10;
 /// How long a close that we chose waits for handlers to answer.
 const PATIENCE_BEFORE_CLOSING: Duration = Duration::from_secs(5);
+/// A peer gets twice the handlers if none of its own has returned for this long, since they may
+/// be waiting for its later requests.
+const WIDEN_AFTER: Duration = Duration::from_millis(100);
 
 pub(super) struct Admission {
     context: Rc<Context>,
@@ -30,7 +33,9 @@ pub(super) struct Admission {
     backlog: Account,
     /// The peers that wait for other peers' acks to drain.
     starved: VecDeque<ConnectionManagerId>,
-    closings: Timers<ConnectionManagerId>,
+    /// The most handlers that one peer can come to have.
+    most_handlers: usize,
+    alarms: Timers<ConnectionManagerId>,
     is_closed: bool,
 }
 
@@ -38,6 +43,9 @@ struct Queue {
     for_room: VecDeque<Waiting>,
     for_handler: VecDeque<Waiting>,
     running: usize,
+    handlers: usize,
+    /// While requests wait for a handler: when to look again, and whether one has returned since the last look.
+    watch: Option<(Instant, bool)>,
     unanswered: usize,
     backlog: Account,
     /// Rises whenever acks may have been lost, after which the peer may be another process.
@@ -83,10 +91,10 @@ pub(super) enum Start {
 }
 
 impl Admission {
-    pub fn new(context: Rc<Context>) -> Self {
+    pub fn new(context: Rc<Context>, most_handlers: usize) -> Self {
         let (queues, starved) = Default::default();
-        let (backlog, closings) = (Account::unlimited(), Timers::new());
-        Self { context, queues, backlog, starved, closings, is_closed: false }
+        let (backlog, alarms) = (Account::unlimited(), Timers::new());
+        Self { context, queues, backlog, starved, most_handlers, alarms, is_closed: false }
     }
 
     /// `None` if the peer's requests are being dropped.
@@ -145,7 +153,12 @@ impl Admission {
     }
 
     /// The next request of `peer` that may start.
-    pub fn poll_start(&mut self, peer: ConnectionManagerId, acks: QueuedAcks) -> Option<Start> {
+    pub fn poll_start(
+        &mut self,
+        peer: ConnectionManagerId,
+        acks: QueuedAcks,
+        now: Instant,
+    ) -> Option<Start> {
         let queue = self.queues.get_mut(&peer)?;
         if !has_room(&self.context, acks) {
             let has_waiting = !queue.for_room.is_empty() || !queue.for_handler.is_empty();
@@ -155,11 +168,21 @@ impl Admission {
             }
             return None;
         }
-        if queue.running < self.context.config.workers.max(1).saturating_mul(4)
+        if let Some((_, false)) = queue.watch.take_if(|(at, _)| *at <= now) {
+            queue.handlers = self.most_handlers.min(2 * queue.handlers);
+        }
+        if queue.running < queue.handlers
             && let Some(waiting) = queue.for_handler.pop_front()
         {
             queue.running += 1;
             return Some(Start::OnHandler(waiting));
+        }
+        if !queue.for_handler.is_empty()
+            && queue.handlers < self.most_handlers
+            && queue.watch.is_none()
+        {
+            queue.watch = Some((now + WIDEN_AFTER, false));
+            self.alarms.set(now + WIDEN_AFTER, peer);
         }
         queue.for_room.pop_front().map(Start::OnLoop)
     }
@@ -180,7 +203,9 @@ impl Admission {
     }
 
     pub fn handle_returned(&mut self, running: Running) {
-        self.queue(running.peer).running -= 1;
+        let queue = self.queue(running.peer);
+        queue.running -= 1;
+        queue.watch = queue.watch.map(|(at, _)| (at, true));
     }
 
     /// Returns whether the peer is still the one that asked.
@@ -202,7 +227,7 @@ impl Admission {
     /// Takes no more requests from `peer`, and has its connections closed once the rest are answered.
     pub fn close_once_answered(&mut self, peer: ConnectionManagerId, now: Instant) {
         let by = *self.queue(peer).close_by.get_or_insert(now + PATIENCE_BEFORE_CLOSING);
-        self.closings.set(by, peer);
+        self.alarms.set(by, peer);
     }
 
     pub fn is_due_to_close(&self, peer: ConnectionManagerId, now: Instant) -> bool {
@@ -212,12 +237,12 @@ impl Admission {
     }
 
     pub fn poll_deadline(&self) -> Option<Instant> {
-        self.closings.next_due()
+        self.alarms.next_due()
     }
 
-    /// A peer that may have become [due to close](Self::is_due_to_close).
-    pub fn poll_closing(&mut self, now: Instant) -> Option<ConnectionManagerId> {
-        self.closings.pop_due(now)
+    /// A peer that may have become [due to close](Self::is_due_to_close), or due more handlers.
+    pub fn poll_alarm(&mut self, now: Instant) -> Option<ConnectionManagerId> {
+        self.alarms.pop_due(now)
     }
 
     /// Whether so much of its work waits that we should stop reading from `peer`.
@@ -254,6 +279,8 @@ impl Admission {
             for_room: VecDeque::new(),
             for_handler: VecDeque::new(),
             running: 0,
+            handlers: self.context.config.workers.max(1).saturating_mul(4),
+            watch: None,
             unanswered: 0,
             backlog: self.backlog.subaccount(usize::MAX),
             epoch: 0,

@@ -97,6 +97,17 @@ impl Body {
         self.len == 0
     }
 
+    /// The most of it that is in memory at once.
+    pub(super) fn held_len(&self) -> usize {
+        let held = |part: &Part| match part {
+            Part::Bytes(bytes) => bytes.len(),
+            Part::Reader { left, .. } | Part::Deferred { left, .. } => {
+                (*left).min(2 * PIECE_SIZE as u64) as usize
+            }
+        };
+        self.parts.iter().map(held).sum()
+    }
+
     pub(super) fn weight(&self) -> usize {
         self.weight
     }

@@ -32,7 +32,7 @@ pub(super) struct Calls {
     /// No deadline is earlier. So setting one costs a comparison, and meeting one costs nothing.
     alarm: Option<Instant>,
     /// Calls that have ended, which the gate has yet to hear of.
-    settled: Load,
+    settled: Map<ConnectionManagerId, Load>,
 }
 
 /// It holds no payload, so a request that has been written costs only this.
@@ -74,7 +74,7 @@ impl Calls {
         while self.contains(id) {
             id = self.context.next_id();
         }
-        let (size, target) = (body.len() as usize, Some(target));
+        let (size, target) = (body.held_len(), Some(target));
         let deadline = Some(self.arm(later(now, timeout)));
         self.by_id
             .insert(id, Call { peer, size, timeout, deadline, loss: None, target, completion });
@@ -127,7 +127,7 @@ impl Calls {
     /// The only way out of the table, which is why each promise is settled once.
     pub fn settle(&mut self, id: i32, outcome: Result<Bytes, NetError>) {
         let Some(call) = self.by_id.remove(&id) else { return };
-        self.settled.add(call.size);
+        self.settled.entry(call.peer).or_default().add(call.size);
         if let Entry::Occupied(mut owed) = self.owed.entry(call.peer) {
             *owed.get_mut() -= 1;
             if *owed.get() == 0 {
@@ -192,7 +192,9 @@ impl Calls {
 
     /// Lets in as many callers as calls have ended.
     pub fn release_gate(&mut self) {
-        self.shared.gate.leave(std::mem::take(&mut self.settled));
+        if !self.settled.is_empty() {
+            self.shared.gate.leave(self.settled.drain());
+        }
     }
 
     pub fn trim(&mut self) {

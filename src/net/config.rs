@@ -37,7 +37,7 @@ pub struct NetConfig {
     /// interfaces. By default, answers go only to the IP that a request came from.
     pub trusted_networks: Vec<IpNet>,
     /// Threads that run handlers, and as many again that run callbacks, readers and writers. More
-    /// start while those are all blocked. The default is 4.
+    /// start while most of those are blocked. The default is 4.
     pub workers: usize,
     /// How long the loop and waiting callers poll before they sleep, since waking a thread costs
     /// more than a round trip. They stop polling while the cores are busy. The default is 50 µs.

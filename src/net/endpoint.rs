@@ -120,7 +120,7 @@ impl Protocol for Endpoint {
         if self.calls.expire(now, |peer| self.peers.has_dialled_back(peer)) {
             self.release_payloads();
         }
-        while let Some(peer) = self.server.admission.poll_closing(now) {
+        while let Some(peer) = self.server.admission.poll_alarm(now) {
             self.mark(peer);
         }
         if self.trim_at.take_if(|at| *at <= now).is_some() {

@@ -1,11 +1,16 @@
 //! Back-pressure on local callers.
 
+use std::collections::hash_map::Entry;
+
 use parking_lot::{Condvar, Mutex};
 
-use super::{Limits, NetError};
+use super::context::Map;
+use super::{ConnectionManagerId, Limits, NetError};
 
 /// Requests up to this size have a budget of their own, so that large ones never hold them up.
 const SMALL: usize = 64 << 10;
+/// Each peer may have this fraction of a limit whatever the others have, so a paused one stops no other.
+const OWN_SHARE: usize = 16;
 
 /// What a sender does when too many requests wait for acks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +33,11 @@ impl Load {
         self.requests += 1;
         self.bytes[lane(size)] += size;
     }
+
+    fn subtract(&mut self, settled: Self) {
+        self.requests -= settled.requests;
+        self.bytes = [0, 1].map(|lane| self.bytes[lane] - settled.bytes[lane]);
+    }
 }
 
 fn lane(size: usize) -> usize {
@@ -35,17 +45,23 @@ fn lane(size: usize) -> usize {
 }
 
 pub(super) struct Gate {
-    /// `None` once the loop has ended.
-    load: Mutex<Option<Load>>,
+    state: Mutex<State>,
     room: Condvar,
     most_requests: usize,
     most_bytes: usize,
 }
 
+#[derive(Default)]
+struct State {
+    all: Load,
+    by_peer: Map<ConnectionManagerId, Load>,
+    is_closed: bool,
+}
+
 impl Gate {
     pub fn new(limits: &Limits) -> Self {
         Self {
-            load: Mutex::new(Some(Load::default())),
+            state: Mutex::default(),
             room: Condvar::new(),
             most_requests: limits.pending_requests.max(1),
             most_bytes: limits.pending_request_bytes.max(1),
@@ -53,44 +69,65 @@ impl Gate {
     }
 
     /// Counts a request of `size` bytes in. One may pass the byte limit, or it would never go.
-    pub fn enter(&self, size: usize, when_full: WhenFull) -> Result<(), NetError> {
-        let mut guard = self.load.lock();
+    pub fn enter(
+        &self,
+        peer: ConnectionManagerId,
+        size: usize,
+        when_full: WhenFull,
+    ) -> Result<(), NetError> {
+        let is_full = |state: &mut State| {
+            let is_over_share = |own| self.is_over(own, size, OWN_SHARE);
+            self.is_full(state, size) && state.by_peer.get(&peer).is_some_and(is_over_share)
+        };
+        let mut state = self.state.lock();
         if when_full == WhenFull::Wait {
-            self.room.wait_while(&mut guard, |load| self.is_full(load, size));
-        } else if when_full == WhenFull::Refuse && self.is_full(&guard, size) {
+            self.room.wait_while(&mut state, is_full);
+        } else if when_full == WhenFull::Refuse && is_full(&mut state) {
             return Err(NetError::QueueFull);
         }
-        guard.as_mut().map(|load| load.add(size)).ok_or(NetError::Shutdown)
+        if state.is_closed {
+            return Err(NetError::Shutdown);
+        }
+        state.all.add(size);
+        state.by_peer.entry(peer).or_default().add(size);
+        Ok(())
     }
 
     pub fn wait_for_room(&self, size: usize) {
-        self.room.wait_while(&mut self.load.lock(), |load| self.is_full(load, size));
+        self.room.wait_while(&mut self.state.lock(), |state| self.is_full(state, size));
     }
 
-    fn is_full(&self, load: &Option<Load>, size: usize) -> bool {
-        load.is_some_and(|load| {
-            load.requests >= self.most_requests || load.bytes[lane(size)] >= self.most_bytes
-        })
-    }
-
-    pub fn leave(&self, settled: Load) {
-        if settled.requests == 0 {
-            return;
-        }
-        if let Some(load) = &mut *self.load.lock() {
-            load.requests -= settled.requests;
-            load.bytes = [0, 1].map(|lane| load.bytes[lane] - settled.bytes[lane]);
+    pub fn leave(&self, settled: impl Iterator<Item = (ConnectionManagerId, Load)>) {
+        let State { all, by_peer, .. } = &mut *self.state.lock();
+        for (peer, load) in settled {
+            all.subtract(load);
+            if let Entry::Occupied(mut own) = by_peer.entry(peer) {
+                own.get_mut().subtract(load);
+                if own.get().requests == 0 {
+                    own.remove();
+                }
+            }
         }
         self.room.notify_all();
     }
 
     pub fn close(&self) {
-        *self.load.lock() = None;
+        self.state.lock().is_closed = true;
         self.room.notify_all();
     }
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.load.lock().is_none_or(|load| load == Load::default())
+        let state = self.state.lock();
+        state.all == Load::default() && state.by_peer.is_empty()
+    }
+
+    fn is_full(&self, state: &State, size: usize) -> bool {
+        !state.is_closed && self.is_over(&state.all, size, 1)
+    }
+
+    fn is_over(&self, load: &Load, size: usize, share: usize) -> bool {
+        load.requests >= self.most_requests.div_ceil(share)
+            || load.bytes[lane(size)] >= self.most_bytes.div_ceil(share)
     }
 }

@@ -6,31 +6,35 @@ use std::sync::Arc;
 use super::ConnectionManagerId;
 use super::command::{Command, Shared};
 use super::pairing::Peers;
-use super::session::Demand;
+use super::session::{Demand, has_room};
 
 /// Shares the budget's `read_ahead` among the peers.
 pub(super) struct ReadAhead {
     shared: Arc<Shared>,
-    /// The peers that hold none of it and wait for some, in the order of their turns.
-    starved: VecDeque<ConnectionManagerId>,
+    /// The peers that hold none of it and wait for some, in the order of their turns: the quick
+    /// ones, and the slow ones.
+    starved: [VecDeque<ConnectionManagerId>; 2],
 }
 
 impl ReadAhead {
     pub fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, starved: VecDeque::new() }
+        Self { shared, starved: Default::default() }
     }
 
     /// Reads on in each message to `peer` that is running low, as far as the budget allows.
     pub fn start_reads(&mut self, peers: &mut Peers, peer: ConnectionManagerId) {
         let Some(key) = peers.sending_key(peer) else { return };
-        let (now, is_contended) = (peers.now(), !self.starved.is_empty());
+        let (now, is_contended) = (peers.now(), self.starved.iter().any(|queue| !queue.is_empty()));
         while peers.sending(key).is_some_and(|connection| connection.has_streams())
             && let Some(demand) =
                 peers.sending_mut(key).and_then(|c| c.poll_demand(is_contended, now))
         {
-            let Demand::Read { message_id, mut feed, permit } = demand else {
-                self.starved.extend((!self.starved.contains(&peer)).then_some(peer));
-                return;
+            let (message_id, mut feed, permit) = match demand {
+                Demand::Read { message_id, feed, permit } => (message_id, feed, permit),
+                Demand::Starved { is_slow } => {
+                    let queue = &mut self.starved[usize::from(is_slow)];
+                    return queue.extend((!queue.contains(&peer)).then_some(peer));
+                }
             };
             let (shared, threads) = (Arc::clone(&self.shared), &self.shared.threads);
             let pool = if feed.has_engine_code() { &threads.engine } else { &threads.disk };
@@ -43,10 +47,14 @@ impl ReadAhead {
 
     /// A peer that waited for the budget, and need no longer.
     pub fn poll_starved(&mut self) -> Option<ConnectionManagerId> {
-        if !self.starved.is_empty() && self.shared.budget.read_ahead.is_full() {
-            self.shared.budget.note_shortage();
-            return None;
+        let budget = &self.shared.budget;
+        for (queue, is_slow) in self.starved.iter_mut().zip([false, true]) {
+            if !queue.is_empty() && has_room(&budget.read_ahead, is_slow) {
+                return queue.pop_front();
+            } else if !queue.is_empty() {
+                budget.note_shortage();
+            }
         }
-        self.starved.pop_front()
+        None
     }
 }

@@ -119,7 +119,7 @@ impl MessageSender {
         }
         let must_not_wait = self.when_full == WhenFull::Wait && is_loop_thread();
         let when_full = if must_not_wait { WhenFull::Refuse } else { self.when_full };
-        if let Err(error) = self.shared.gate.enter(size as usize, when_full) {
+        if let Err(error) = self.shared.gate.enter(peer, body.held_len(), when_full) {
             return completion(Err(error), &self.shared);
         }
         let completion = Box::new(completion);

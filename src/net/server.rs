@@ -27,7 +27,13 @@ pub(super) struct Server {
 
 impl Server {
     pub fn new(context: Rc<Context>, shared: Arc<Shared>) -> Self {
-        Self { admission: Admission::new(Rc::clone(&context)), context, shared, handler: None }
+        let most_handlers = shared.threads.handlers.most_threads() / 8;
+        Self {
+            admission: Admission::new(Rc::clone(&context), most_handlers),
+            context,
+            shared,
+            handler: None,
+        }
     }
 
     pub fn set_handler(&mut self, handler: EngineValue<Arc<dyn Handler>>) {
@@ -57,7 +63,9 @@ impl Server {
 
     /// Starts the requests of `peer` that there is room for.
     pub fn start_waiting(&mut self, peers: &mut Peers, peer: ConnectionManagerId) {
-        while let Some(start) = self.admission.poll_start(peer, peers.way_back_to(peer).1) {
+        while let Some(start) =
+            self.admission.poll_start(peer, peers.way_back_to(peer).1, peers.now())
+        {
             match start {
                 Start::OnHandler(waiting) => self.run_handler(waiting),
                 Start::OnLoop(waiting) => match self.answer_on_loop(&waiting.request) {

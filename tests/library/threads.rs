@@ -288,3 +288,22 @@ fn a_group_removal_lets_others_at_the_index_before_it_has_ended() {
         assert_eq!(removal.join().unwrap(), 5000);
     });
 }
+
+#[test]
+fn any_number_of_one_peers_handlers_may_wait_for_its_later_requests() {
+    let (server, client, (stuck, blockage)) = (connections(|_| {}), connections(|_| {}), stuck());
+    server.on_receive_message(move |_| Ok(stuck.block()?.to_string()));
+    let _calls: Vec<_> =
+        (0..MANY).map(|_| client.send_message_reliably(server.id(), "x")).collect();
+    blockage.wait_for(MANY);
+}
+
+#[test]
+fn a_peer_that_has_stopped_holds_up_only_the_requests_to_it() {
+    let (server, stopped) = (echo(|_| {}), Mock::new());
+    let client = connections(|config| config.limits.pending_request_bytes = MIB);
+    let send = |peer| client.sender().non_blocking().send_message_reliably(peer, noise(1, MIB));
+    let _waits = send(stopped.id());
+    assert!(matches!(send(stopped.id()).wait(), Err(NetError::QueueFull)));
+    assert_eq!(send(server.id()).wait().unwrap().len(), MIB);
+}

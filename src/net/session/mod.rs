@@ -14,7 +14,7 @@ pub(super) use self::arrival::{Arrived, Holding, Intake, PARTIAL_MESSAGE_OVERHEA
 pub(super) use self::fault::Fault;
 pub(super) use self::receiving::ReceivingConnection;
 pub(super) use self::sending::{Expiry, SendingConnection};
-pub(super) use self::streams::Demand;
+pub(super) use self::streams::{Demand, has_room};
 use super::ConnectionManagerId;
 use crate::buffer::SendQueue;
 use crate::reactor::Session;

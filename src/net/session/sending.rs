@@ -217,6 +217,9 @@ impl SendingConnection {
     ) -> impl Iterator<Item = i32> {
         let budget = &self.context.budget;
         self.context.counters().bytes_sent += bytes as u64;
+        if let Some(progress) = self.blocked {
+            self.streams.note_blocked_since(progress.at, now);
+        }
         self.blocked = match self.blocked {
             _ if !is_blocked => None,
             Some(progress) if bytes == 0 => Some(progress),

@@ -10,6 +10,8 @@ use crate::wire::{Envelope, Outbox, Parts};
 
 /// How long other messages wait for one whose reader is the engine's and has not returned.
 const STUCK_AFTER: Duration = Duration::from_millis(250);
+/// A peer that has kept its socket blocked for the first time counts as slow for the second.
+const SLOW: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(20));
 
 pub(super) struct Streams {
     by_id: Map<i32, (Envelope, State)>,
@@ -18,6 +20,7 @@ pub(super) struct Streams {
     own: Account,
     /// When to look for readers that are stuck.
     check_at: Option<Instant>,
+    slow_until: Option<Instant>,
 }
 
 enum State {
@@ -29,8 +32,8 @@ enum State {
 pub(in crate::net) enum Demand {
     /// Read a piece of about the permit's size.
     Read { message_id: i32, feed: Feed, permit: Permit },
-    /// Other connections hold all of the budget.
-    Starved,
+    /// Other connections hold all of the budget that this one may use.
+    Starved { is_slow: bool },
 }
 
 /// A streamed message that could not be read to its end.
@@ -42,7 +45,13 @@ pub(in crate::net) struct Broken {
 
 impl Streams {
     pub fn new(all: Account) -> Self {
-        Self { by_id: Map::default(), own: all.subaccount(usize::MAX), all, check_at: None }
+        Self {
+            by_id: Map::default(),
+            own: all.subaccount(usize::MAX),
+            all,
+            check_at: None,
+            slow_until: None,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -57,7 +66,14 @@ impl Streams {
         self.by_id.remove(&id);
     }
 
+    pub fn note_blocked_since(&mut self, since: Instant, now: Instant) {
+        if now - since > SLOW.0 {
+            self.slow_until = Some(now + SLOW.1);
+        }
+    }
+
     /// While the budget is scarce or `is_contended`, each connection gets one piece at a time.
+    /// Slow peers hold their pieces for long, so they share half of it.
     pub fn poll_demand(
         &mut self,
         outbox: &Outbox,
@@ -65,6 +81,7 @@ impl Streams {
         now: Instant,
     ) -> Option<Demand> {
         let has_its_share = self.own.used() > 0 && (is_contended || self.all.is_half_full());
+        let is_slow = self.slow_until.is_some_and(|until| now < until);
         let mut is_starved = false;
         for message_id in outbox.running_low() {
             let Some((_, state)) = self.by_id.get_mut(&message_id) else { continue };
@@ -72,7 +89,7 @@ impl Streams {
             // The engine's reader could hold a permit for ever, and what it gives is its own memory.
             let (account, stuck_at) = if feed.has_engine_code() {
                 (&Account::unlimited(), Some(now + STUCK_AFTER))
-            } else if has_its_share || self.all.is_full() {
+            } else if has_its_share || !has_room(&self.all, is_slow) {
                 is_starved = !has_its_share;
                 continue;
             } else {
@@ -84,7 +101,7 @@ impl Streams {
             self.check_at = self.check_at.or(stuck_at);
             return Some(Demand::Read { message_id, feed, permit });
         }
-        is_starved.then_some(Demand::Starved)
+        is_starved.then_some(Demand::Starved { is_slow })
     }
 
     pub fn handle_fed(
@@ -117,4 +134,8 @@ impl Streams {
             self.check_at = self.check_at.into_iter().chain(*stuck_at).min();
         }
     }
+}
+
+pub(in crate::net) fn has_room(read_ahead: &Account, is_slow: bool) -> bool {
+    !if is_slow { read_ahead.is_half_full() } else { read_ahead.is_full() }
 }
