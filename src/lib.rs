@@ -47,8 +47,8 @@ pub use block::{
 };
 pub use bytes::Bytes;
 pub use manager::{
-    BlockClient, BlockManager, Config, Error, FetchConfig, FetchStream, Fetcher, Master,
-    NodeStatus, Offline, Online, PutReceipt, PutReport,
+    BlockClient, BlockManager, BlockStream, Config, Error, FetchConfig, FetchStream, Fetcher,
+    Master, NodeStatus, Offline, Online, PutReceipt, PutReport,
 };
 pub use master::LocalMaster;
 pub use net::{

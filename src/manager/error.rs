@@ -63,7 +63,7 @@ impl Error {
         match self {
             Self::Net(cause) | Self::Master(MasterError::Net(cause)) => cause.is_retryable(),
             Self::Unreachable { failures, .. } => failures.iter().any(Self::is_retryable),
-            Self::Store(StoreError::Busy { .. }) => true,
+            Self::Store(StoreError::Busy { .. } | StoreError::QuotaBusy { .. }) => true,
             _ => false,
         }
     }

@@ -30,7 +30,12 @@ impl Failover {
     pub fn note_miss(&mut self, failure: Option<Error>) -> Result<(), Error> {
         match failure {
             Some(
-                own @ Error::Net(NetError::Shutdown | NetError::QueueFull | NetError::Sink(_)),
+                own @ Error::Net(
+                    NetError::Shutdown
+                    | NetError::Cancelled
+                    | NetError::QueueFull
+                    | NetError::Sink(_),
+                ),
             ) => Err(own),
             other => {
                 self.failures.extend(other);

@@ -12,7 +12,7 @@ mod protocol;
 mod worker;
 
 pub use block_manager::{BlockManager, Offline, Online};
-pub use client::{BlockClient, PutReceipt};
+pub use client::{BlockClient, BlockStream, PutReceipt};
 pub use config::{Config, Master};
 pub use error::Error;
 pub use fetcher::{FetchConfig, FetchStream, Fetcher};

@@ -8,7 +8,8 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::context::{Context, MESSAGE_OVERHEAD, Map};
-use super::{ConnectionManagerId, Refusal, Request};
+use super::route::Route;
+use super::{Refusal, Request};
 use crate::budget::{Account, Budget, Permit};
 use crate::reactor::Timers;
 use crate::wire::QueuedAcks;
@@ -28,14 +29,14 @@ const WIDEN_AFTER: Duration = Duration::from_millis(100);
 pub(super) struct Admission {
     context: Rc<Context>,
     /// Only the peers that have a request unanswered or with a handler, or are being closed.
-    queues: Map<ConnectionManagerId, Queue>,
+    queues: Map<Route, Queue>,
     /// Requests that wait or are with a handler. They drain without help from any other node.
     backlog: Account,
     /// The peers that wait for other peers' acks to drain.
-    starved: VecDeque<ConnectionManagerId>,
+    starved: VecDeque<Route>,
     /// The most handlers that one peer can come to have.
     most_handlers: usize,
-    alarms: Timers<ConnectionManagerId>,
+    alarms: Timers<Route>,
     is_closed: bool,
 }
 
@@ -65,7 +66,7 @@ pub(super) enum Room {
 
 /// The right to answer one request, which counts in the budget until then.
 pub(super) struct Ticket {
-    pub peer: ConnectionManagerId,
+    pub peer: Route,
     pub request_id: i32,
     epoch: u64,
     _held: Permit,
@@ -73,7 +74,7 @@ pub(super) struct Ticket {
 
 /// A request's place in its peer's backlog.
 pub(super) struct Running {
-    pub peer: ConnectionManagerId,
+    pub peer: Route,
     _backlog: Permit,
 }
 
@@ -98,7 +99,7 @@ impl Admission {
     }
 
     /// `None` if the peer's requests are being dropped.
-    pub fn room_for(&self, peer: ConnectionManagerId, acks: QueuedAcks) -> Option<Room> {
+    pub fn room_for(&self, peer: Route, acks: QueuedAcks) -> Option<Room> {
         let queue = self.queues.get(&peer);
         let passable = self.context.config.limits.queued_replies.min(PASSABLE_ACKS);
         if self.is_closed || queue.is_some_and(|queue| queue.close_by.is_some()) {
@@ -115,11 +116,12 @@ impl Admission {
     /// Queues a request that was not answered at once.
     pub fn enqueue(
         &mut self,
+        peer: Route,
         request_id: i32,
         request: Request,
         room: Room,
     ) -> Result<(), Refusal> {
-        let (peer, charge) = (request.sender, request.body.len() + MESSAGE_OVERHEAD);
+        let charge = request.body.len() + MESSAGE_OVERHEAD;
         let Context { held, budget, .. } = &*self.context;
         let (own_backlog, unanswered) =
             self.queues.get(&peer).map_or((0, 0), |queue| (queue.backlog.used(), queue.unanswered));
@@ -140,12 +142,7 @@ impl Admission {
         Ok(())
     }
 
-    pub fn issue_ticket(
-        &mut self,
-        peer: ConnectionManagerId,
-        request_id: i32,
-        charge: usize,
-    ) -> Ticket {
+    pub fn issue_ticket(&mut self, peer: Route, request_id: i32, charge: usize) -> Ticket {
         let held = self.context.held.take(charge);
         let queue = self.queue(peer);
         queue.unanswered += 1;
@@ -153,12 +150,7 @@ impl Admission {
     }
 
     /// The next request of `peer` that may start.
-    pub fn poll_start(
-        &mut self,
-        peer: ConnectionManagerId,
-        acks: QueuedAcks,
-        now: Instant,
-    ) -> Option<Start> {
+    pub fn poll_start(&mut self, peer: Route, acks: QueuedAcks, now: Instant) -> Option<Start> {
         let queue = self.queues.get_mut(&peer)?;
         if !has_room(&self.context, acks) {
             let has_waiting = !queue.for_room.is_empty() || !queue.for_handler.is_empty();
@@ -188,7 +180,7 @@ impl Admission {
     }
 
     /// A peer whose requests waited for other peers' acks, and need no longer.
-    pub fn poll_starved(&mut self) -> Option<ConnectionManagerId> {
+    pub fn poll_starved(&mut self) -> Option<Route> {
         let peer = *self.starved.front()?;
         if self.context.budget.replies.is_full() {
             self.context.budget.note_shortage();
@@ -216,7 +208,7 @@ impl Admission {
     }
 
     /// Drops the requests of `peer` that have not started, and the answers of those that have.
-    pub fn stop_serving(&mut self, peer: ConnectionManagerId) {
+    pub fn stop_serving(&mut self, peer: Route) {
         if let Some(queue) = self.queues.get_mut(&peer) {
             queue.epoch += 1;
             queue.close_by = None;
@@ -225,12 +217,12 @@ impl Admission {
     }
 
     /// Takes no more requests from `peer`, and has its connections closed once the rest are answered.
-    pub fn close_once_answered(&mut self, peer: ConnectionManagerId, now: Instant) {
+    pub fn close_once_answered(&mut self, peer: Route, now: Instant) {
         let by = *self.queue(peer).close_by.get_or_insert(now + PATIENCE_BEFORE_CLOSING);
         self.alarms.set(by, peer);
     }
 
-    pub fn is_due_to_close(&self, peer: ConnectionManagerId, now: Instant) -> bool {
+    pub fn is_due_to_close(&self, peer: Route, now: Instant) -> bool {
         let is_due =
             |queue: &Queue| queue.close_by.is_some_and(|by| queue.unanswered == 0 || by <= now);
         self.queues.get(&peer).is_some_and(is_due)
@@ -241,19 +233,19 @@ impl Admission {
     }
 
     /// A peer that may have become [due to close](Self::is_due_to_close), or due more handlers.
-    pub fn poll_alarm(&mut self, now: Instant) -> Option<ConnectionManagerId> {
+    pub fn poll_alarm(&mut self, now: Instant) -> Option<Route> {
         self.alarms.pop_due(now)
     }
 
     /// Whether so much of its work waits that we should stop reading from `peer`.
-    pub fn is_behind_with(&self, peer: ConnectionManagerId) -> bool {
+    pub fn is_behind_with(&self, peer: Route) -> bool {
         let own = self.queues.get(&peer).map_or(0, |queue| queue.backlog.used());
         own > self.context.backlog_per_peer()
             || (own > 0 && self.backlog.used() > self.context.budget.per_peer)
     }
 
     /// Returns whether nothing is left of `peer`.
-    pub fn forget_if_idle(&mut self, peer: ConnectionManagerId) -> bool {
+    pub fn forget_if_idle(&mut self, peer: Route) -> bool {
         let Some(queue) = self.queues.get(&peer) else { return true };
         let is_idle = queue.unanswered + queue.running == 0 && queue.close_by.is_none();
         is_idle && self.queues.remove(&peer).is_some()
@@ -274,7 +266,7 @@ impl Admission {
         waiting.map(|waiting| waiting.request.body.len() + MESSAGE_OVERHEAD).sum()
     }
 
-    fn queue(&mut self, peer: ConnectionManagerId) -> &mut Queue {
+    fn queue(&mut self, peer: Route) -> &mut Queue {
         self.queues.entry(peer).or_insert_with(|| Queue {
             for_room: VecDeque::new(),
             for_handler: VecDeque::new(),

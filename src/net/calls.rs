@@ -4,6 +4,7 @@ use std::collections::hash_map::Entry;
 use std::io::Write;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -20,13 +21,16 @@ use crate::wire::{BUSY, Envelope};
 
 /// Each alarm scans every call, so the next one is at least this far off.
 const RESOLUTION: Duration = Duration::from_millis(10);
+/// A call that has not moved for this long holds up no other.
+const PAUSED_AFTER: Duration = Duration::from_millis(250);
 
 pub(super) struct Calls {
     context: Rc<Context>,
     shared: Arc<Shared>,
     by_id: Map<i32, Call>,
-    /// How many acks each peer owes.
-    owed: Map<ConnectionManagerId, usize>,
+    /// How many calls have been opened.
+    serial: u64,
+    owed: Map<ConnectionManagerId, Debt>,
     /// The peers that have come to owe none.
     cleared: Vec<ConnectionManagerId>,
     /// No deadline is earlier. So setting one costs a comparison, and meeting one costs nothing.
@@ -35,9 +39,17 @@ pub(super) struct Calls {
     settled: Map<ConnectionManagerId, Load>,
 }
 
+#[derive(Default)]
+struct Debt {
+    acks: usize,
+    /// The oldest call that is known to be moving: its id, its serial number, and when it last moved.
+    front: Option<(i32, u64, Instant)>,
+}
+
 /// It holds no payload, so a request that has been written costs only this.
 struct Call {
     peer: ConnectionManagerId,
+    serial: u64,
     size: usize,
     timeout: Duration,
     /// `None` once the ack is whole, and only waits for its sink.
@@ -46,13 +58,14 @@ struct Call {
     loss: Option<Box<NetError>>,
     /// `None` once an ack has begun.
     target: Option<AckTarget>,
+    is_cancelled: Option<Arc<AtomicBool>>,
     completion: Completion,
 }
 
 impl Calls {
     pub fn new(context: Rc<Context>, shared: Arc<Shared>) -> Self {
         let (by_id, owed, settled) = Default::default();
-        Self { context, shared, by_id, owed, cleared: Vec::new(), alarm: None, settled }
+        Self { context, shared, by_id, serial: 0, owed, cleared: Vec::new(), alarm: None, settled }
     }
 
     pub fn len(&self) -> usize {
@@ -63,29 +76,52 @@ impl Calls {
         self.by_id.contains_key(&id)
     }
 
+    pub fn peer_of(&self, id: i32) -> Option<ConnectionManagerId> {
+        Some(self.by_id.get(&id)?.peer)
+    }
+
     pub fn is_owed_by(&self, peer: ConnectionManagerId) -> bool {
         self.owed.contains_key(&peer)
     }
 
     /// Returns the id and the body to send.
     pub fn open(&mut self, request: Outbound, now: Instant) -> (i32, Body) {
-        let Outbound { peer, body, timeout, target, completion } = request;
+        let Outbound { peer, body, timeout, target, is_cancelled, completion } = request;
         let mut id = self.context.next_id();
         while self.contains(id) {
             id = self.context.next_id();
         }
         let (size, target) = (body.held_len(), Some(target));
         let deadline = Some(self.arm(later(now, timeout)));
-        self.by_id
-            .insert(id, Call { peer, size, timeout, deadline, loss: None, target, completion });
-        *self.owed.entry(peer).or_default() += 1;
+        self.by_id.insert(
+            id,
+            Call {
+                peer,
+                serial: self.serial,
+                size,
+                timeout,
+                deadline,
+                loss: None,
+                target,
+                is_cancelled,
+                completion,
+            },
+        );
+        self.serial += 1;
+        self.owed.entry(peer).or_default().acks += 1;
         (id, body)
     }
 
     /// A long request or its ack has moved, so its time starts again.
     pub fn note_progress(&mut self, id: i32, now: Instant) {
-        if let Some(Call { deadline: Some(deadline), timeout, .. }) = self.by_id.get_mut(&id) {
-            *deadline = later(now, *timeout).max(*deadline);
+        self.restart_time(id, now);
+        let Some(&Call { peer, serial, .. }) = self.by_id.get(&id) else { return };
+        let Some(Debt { front, .. }) = self.owed.get_mut(&peer) else { return };
+        let is_ahead = |(id, older, at): (i32, u64, Instant)| {
+            older < serial && now - at < PAUSED_AFTER && self.by_id.contains_key(&id)
+        };
+        if !front.is_some_and(is_ahead) {
+            *front = Some((id, serial, now));
         }
     }
 
@@ -129,8 +165,8 @@ impl Calls {
         let Some(call) = self.by_id.remove(&id) else { return };
         self.settled.entry(call.peer).or_default().add(call.size);
         if let Entry::Occupied(mut owed) = self.owed.entry(call.peer) {
-            *owed.get_mut() -= 1;
-            if *owed.get() == 0 {
+            owed.get_mut().acks -= 1;
+            if owed.get().acks == 0 {
                 self.cleared.push(owed.remove_entry().0);
             }
         }
@@ -154,6 +190,30 @@ impl Calls {
         }
     }
 
+    /// Returns whether there were any.
+    pub fn fail_cancelled(&mut self) -> bool {
+        let is_cancelled =
+            |call: &Call| call.is_cancelled.as_ref().is_some_and(|flag| flag.load(Relaxed));
+        let ids: Vec<_> =
+            self.by_id.iter().filter(|(_, call)| is_cancelled(call)).map(|(&id, _)| id).collect();
+        for &id in &ids {
+            self.settle(id, Err(NetError::Cancelled));
+        }
+        !ids.is_empty()
+    }
+
+    /// Whether [`expire`](Self::expire) may fail some.
+    pub fn is_due(&self, now: Instant) -> bool {
+        self.alarm.is_some_and(|alarm| alarm <= now)
+    }
+
+    /// The call has waited only for a live link or for us, so its time starts again.
+    pub fn excuse(&mut self, id: i32, now: Instant) {
+        if self.by_id.get(&id).is_some_and(|call| call.loss.is_none()) {
+            self.restart_time(id, now);
+        }
+    }
+
     pub fn poll_deadline(&self) -> Option<Instant> {
         self.alarm
     }
@@ -162,14 +222,19 @@ impl Calls {
     pub fn expire(
         &mut self,
         now: Instant,
-        has_dialled_back: impl Fn(ConnectionManagerId) -> bool,
+        timeout_of: impl Fn(ConnectionManagerId, Duration) -> NetError,
     ) -> bool {
-        if self.alarm.take_if(|alarm| *alarm <= now).is_none() {
-            return false;
+        // A call that may be queued behind an older one has its time from when that last moved.
+        for call in self.by_id.values_mut().filter(|call| call.loss.is_none()) {
+            if let Some((_, serial, at)) = self.owed.get(&call.peer).and_then(|debt| debt.front)
+                && serial < call.serial
+            {
+                call.deadline = call.deadline.map(|deadline| deadline.max(later(at, call.timeout)));
+            }
         }
         let error_of = |&Call { peer, timeout: after, ref loss, .. }| match loss {
             Some(loss) => (**loss).clone(),
-            None => NetError::Timeout { peer, after, dialled_back: has_dialled_back(peer) },
+            None => timeout_of(peer, after),
         };
         let is_due = |call: &Call| call.deadline.is_some_and(|deadline| deadline <= now);
         let due = self.by_id.iter().filter(|(_, call)| is_due(call));
@@ -199,6 +264,12 @@ impl Calls {
 
     pub fn trim(&mut self) {
         self.by_id.shrink_to_fit();
+    }
+
+    fn restart_time(&mut self, id: i32, now: Instant) {
+        if let Some(Call { deadline: Some(deadline), timeout, .. }) = self.by_id.get_mut(&id) {
+            *deadline = later(now, *timeout).max(*deadline);
+        }
     }
 
     fn arm(&mut self, deadline: Instant) -> Instant {

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,6 +11,7 @@ use parking_lot::Mutex;
 use super::admission::{Running, Ticket};
 use super::body::Feed;
 use super::gate::Gate;
+use super::route::Route;
 use super::spooler::Spooler;
 use super::{Body, ConnectionManagerId, Handler, NetConfig, NetError, NetStats, Refusal, Resolver};
 use crate::budget::Budget;
@@ -57,7 +59,9 @@ pub(super) enum Command {
     /// The whole ack of this request has been written to its sink, or cannot be.
     AckWritten(i32, io::Result<()>),
     /// A piece from this peer has been written to its sink, so reading may go on.
-    Nudge(ConnectionManagerId),
+    Nudge(Route),
+    /// Some calls have been cancelled.
+    DropCancelled,
     SetHandler(EngineValue<Arc<dyn Handler>>),
     SetDialect(ConnectionManagerId, Dialect),
     /// Runs a job that cannot block on the loop, after a delay.
@@ -72,6 +76,7 @@ pub(super) struct Outbound {
     pub body: Body,
     pub timeout: Duration,
     pub target: AckTarget,
+    pub is_cancelled: Option<Arc<AtomicBool>>,
     pub completion: Completion,
 }
 

@@ -24,8 +24,8 @@ use crate::wire::{Dialect, MAX_MESSAGE_SIZE};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct NetConfig {
-    /// Where to listen. The default is a free port of 127.0.0.1. Peers dial this to answer, so
-    /// even a pure client needs an address that they can reach.
+    /// Where to listen. The default is a free port of 127.0.0.1. Spark and nodes of the first
+    /// release dial this to answer, so their clients too need an address that they can reach.
     pub listen: SocketAddr,
     /// With a secret, every connection logs in. The default is none.
     pub secret: Option<Secret>,
@@ -49,12 +49,16 @@ pub struct NetConfig {
     pub ack_timeout: Duration,
     /// How long a connection may stand still in the middle of a message. The default is 60 s.
     pub stall_timeout: Duration,
+    /// How long a blockwire node that owes an ack may be silent, pings included. The default is 5 s.
+    pub silence_timeout: Duration,
     /// How long an accepted connection has to log in. The default is 5 s.
     pub login_timeout: Duration,
     /// Bounds on what peers and callers can make the node hold.
     pub limits: Limits,
     /// Sees every byte that is sent or received. The default is none.
     pub tap: Option<Arc<dyn Tap>>,
+    /// False only where a simulation needs a node of the first release.
+    pub(super) knows_links: bool,
 }
 
 impl Default for NetConfig {
@@ -70,9 +74,11 @@ impl Default for NetConfig {
             connect_timeout: Duration::from_secs(10),
             ack_timeout: Duration::from_secs(120),
             stall_timeout: Duration::from_secs(60),
+            silence_timeout: Duration::from_secs(5),
             login_timeout: Duration::from_secs(5),
             limits: Limits::default(),
             tap: None,
+            knows_links: true,
         }
     }
 }

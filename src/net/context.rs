@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use foldhash::fast::FixedState;
 
-use super::{ConnectionManagerId, NetConfig, NetStats};
+use super::route::Route;
+use super::{NetConfig, NetStats};
 use crate::budget::{Account, Budget};
 use crate::buffer::BufferPool;
 use crate::wire::{MessageIds, sasl};
@@ -18,7 +19,7 @@ pub(super) const MESSAGE_OVERHEAD: usize = 256;
 pub(super) type Map<K, V> = HashMap<K, V, FixedState>;
 
 /// Has the loop look again at a peer, from any thread.
-pub(super) type Nudge = Arc<dyn Fn(ConnectionManagerId) + Send + Sync>;
+pub(super) type Nudge = Arc<dyn Fn(Route) + Send + Sync>;
 
 pub(super) struct Context {
     pub config: NetConfig,

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -20,12 +21,13 @@ use super::context::Context;
 use super::identity::Identity;
 use super::pairing::{Loss, Peers};
 use super::read_ahead::ReadAhead;
+use super::route::Route;
 use super::server::Server;
 use super::session::{Arrived, Connection, Expiry, Fault, Intake, PARTIAL_MESSAGE_OVERHEAD};
-use super::{Body, ConnectionManagerId, NetError, NetStats, login, shedding};
+use super::{Body, NetError, NetStats, login, shedding};
 use crate::reactor::{Connections, Dialler, Event, Key, Protocol, Timers, Transport, later};
 use crate::threads::Job;
-use crate::wire::{MessageIds, Parts};
+use crate::wire::{Envelope, MessageIds, Parts};
 
 const TRIM_WHEN_IDLE_FOR: Duration = Duration::from_secs(2);
 const PATIENCE_AT_SHUTDOWN: Duration = Duration::from_millis(500);
@@ -38,7 +40,7 @@ pub(super) struct Endpoint {
     server: Server,
     read_ahead: ReadAhead,
     timers: Timers<Job>,
-    to_review: VecDeque<ConnectionManagerId>,
+    to_review: VecDeque<Route>,
     /// Kept between reads for its capacity.
     arrived: Vec<Arrived>,
     /// When to free spare buffers, unless there is traffic first.
@@ -62,20 +64,28 @@ impl Protocol for Endpoint {
     fn handle_event(&mut self, key: Key, event: Event<'_>) {
         let now = self.peers.now();
         self.trim_at = Some(now + TRIM_WHEN_IDLE_FOR);
-        let outcome = match (self.peers.connections().get_mut(key), event) {
-            (None, _) => Ok(()),
-            (Some(Connection::Sending(_)), event) => self.handle_sending_event(key, event),
-            (_, Event::Ended(cause)) => Err(Fault::Network(cause)),
-            (_, Event::Received { direct, scratch }) => self.handle_received(key, direct, scratch),
-            (_, Event::Deadline) => self.handle_receiving_deadline(key),
-            (_, Event::Connected | Event::Sent { .. }) => Ok(()),
+        let Some(connection) = self.peers.connections().get_mut(key) else { return };
+        let outcome = match event {
+            Event::Connected => {
+                connection
+                    .sending_mut()
+                    .into_iter()
+                    .for_each(|sending| sending.handle_connected(now));
+                Ok(())
+            }
+            Event::Sent { bytes, is_blocked } => {
+                let advanced = connection.handle_sent(bytes, is_blocked, now);
+                advanced.for_each(|id| self.calls.note_progress(id, now));
+                Ok(())
+            }
+            Event::Received { direct, scratch } => self.handle_received(key, direct, scratch),
+            Event::Deadline => self.handle_deadline(key),
+            Event::Ended(cause) => Err(Fault::Network(cause)),
         };
         if let Err(fault) = outcome {
             self.peers.lose(key, fault);
         }
-        if let Some(peer) = self.peers.connections().get(key).and_then(Connection::peer) {
-            self.mark(peer);
-        }
+        self.peers.route_of(key).inspect(|&peer| self.mark(peer));
         self.review_all();
     }
 
@@ -98,6 +108,11 @@ impl Protocol for Endpoint {
                 self.calls.settle(id, outcome.map(|()| Bytes::new()));
             }
             Command::Nudge(peer) => self.mark(peer),
+            Command::DropCancelled => {
+                if self.calls.fail_cancelled() {
+                    self.release_payloads();
+                }
+            }
             Command::SetHandler(handler) => self.server.set_handler(handler),
             Command::SetDialect(peer, dialect) => self.peers.set_dialect(peer, dialect),
             Command::After(delay, job) => {
@@ -117,8 +132,8 @@ impl Protocol for Endpoint {
         while let Some(job) = self.timers.pop_due(now) {
             job();
         }
-        if self.calls.expire(now, |peer| self.peers.has_dialled_back(peer)) {
-            self.release_payloads();
+        if self.calls.is_due(now) {
+            self.expire_calls();
         }
         while let Some(peer) = self.server.admission.poll_alarm(now) {
             self.mark(peer);
@@ -126,7 +141,7 @@ impl Protocol for Endpoint {
         if self.trim_at.take_if(|at| *at <= now).is_some() {
             self.context.pool.trim();
             self.calls.trim();
-            self.peers.for_each_connection(Connection::trim);
+            self.peers.for_each_connection(|_, connection| connection.trim());
         }
         self.review_all();
         self.calls.release_gate();
@@ -194,10 +209,13 @@ impl Endpoint {
 
     fn send(&mut self, request: Outbound) {
         let (peer, now) = (request.peer, self.peers.now());
-        self.mark(peer);
+        self.mark(peer.into());
+        let is_cancelled = request.is_cancelled.as_ref().is_some_and(|flag| flag.load(Relaxed));
         let (id, body) = self.calls.open(request, now);
         if self.stop_at.is_some() {
             return self.calls.settle(id, Err(NetError::Shutdown));
+        } else if is_cancelled {
+            return self.calls.settle(id, Err(NetError::Cancelled));
         }
         match self.peers.connection_to(peer) {
             Ok(connection) => connection.send_request(id, body, now),
@@ -207,36 +225,12 @@ impl Endpoint {
         }
     }
 
-    fn handle_sending_event(&mut self, key: Key, event: Event<'_>) -> Result<(), Fault> {
-        let now = self.peers.now();
-        let Some(connection) = self.peers.sending_mut(key) else { return Ok(()) };
-        let peer = connection.peer();
-        match event {
-            Event::Connected => connection.handle_connected(now),
-            Event::Received { scratch, .. } => connection.handle_stray_bytes(scratch.len())?,
-            Event::Sent { bytes, is_blocked } => {
-                let advanced = connection.handle_sent(bytes, is_blocked, now);
-                advanced.for_each(|id| self.calls.note_progress(id, now));
-            }
-            Event::Deadline => match connection.handle_deadline(now) {
-                None => {}
-                Some(Expiry::Stalled(limit)) => return Err(Fault::stalled(limit)),
-                Some(Expiry::Login(after)) => {
-                    let dialled_back = self.peers.has_dialled_back(peer);
-                    self.peers
-                        .fail_sending_to(peer, NetError::Timeout { peer, after, dialled_back });
-                }
-            },
-            Event::Ended(cause) => return Err(Fault::Network(cause)),
-        }
-        Ok(())
-    }
-
     fn handle_fed(&mut self, key: Key, message_id: i32, piece: io::Result<(Parts, Feed)>) {
         // The read has used the pool, which must be trimmed even if nothing is written after all.
         self.trim_at = Some(self.peers.now() + TRIM_WHEN_IDLE_FOR);
-        let Some(connection) = self.peers.sending_mut(key) else { return };
-        let (peer, fed) = (connection.peer(), connection.handle_fed(message_id, piece));
+        let route = self.peers.route_of(key);
+        let Some((peer, connection)) = route.zip(self.peers.sending_mut(key)) else { return };
+        let fed = connection.handle_fed(message_id, piece);
         self.mark(peer);
         let Err(broken) = fed else { return };
         if broken.envelope.is_ack() {
@@ -244,17 +238,17 @@ impl Endpoint {
             return self.server.answer(&mut self.peers, peer, broken.envelope.ack_id, Err(refusal));
         }
         self.calls.settle(message_id, Err(NetError::Body(broken.cause.into())));
-        // Only the end of the connection can tell the peer to free the part that it has.
-        if broken.had_started {
+        if broken.is_held_by_peer {
             self.peers.lose(key, Fault::Ours("another message could not be read"));
         }
     }
 
     fn handle_received(&mut self, key: Key, direct: usize, scratch: &[u8]) -> Result<(), Fault> {
         let now = self.peers.now();
-        let Some(connection) = self.peers.receiving_mut(key) else { return Ok(()) };
+        let Some(connection) = self.peers.connections().get_mut(key) else { return Ok(()) };
         let open_spool = &|start: &[u8], size| self.server.open_spool(start, size);
-        let intake = Intake { now, calls: &mut self.calls, open_spool, arrived: &mut self.arrived };
+        let intake =
+            Intake { now, key, calls: &mut self.calls, open_spool, arrived: &mut self.arrived };
         // What arrived before an error counts all the same.
         let outcome = connection.handle_received(direct, scratch, intake);
         self.take_arrived(key)?;
@@ -276,56 +270,92 @@ impl Endpoint {
         Ok(())
     }
 
-    fn handle_receiving_deadline(&mut self, key: Key) -> Result<(), Fault> {
-        let identity = self.peers.receiving(key).and_then(|connection| connection.identity());
-        let (owes_us, now) = (identity.is_some_and(|from| self.owes_us(from)), self.peers.now());
-        let Some(connection) = self.peers.receiving_mut(key) else { return Ok(()) };
-        connection.handle_deadline(owes_us, now, &mut self.arrived)?;
-        self.take_arrived(key)
+    fn handle_deadline(&mut self, key: Key) -> Result<(), Fault> {
+        let (owes_us, now) = (self.owes_us(key), self.peers.now());
+        let Some(connection) = self.peers.connections().get_mut(key) else { return Ok(()) };
+        let outcome = connection.handle_deadline(owes_us, now, &mut self.arrived);
+        self.take_arrived(key)?;
+        match (outcome, self.peers.route_of(key)) {
+            (Err(Expiry::Fault(fault)), _) => return Err(fault),
+            (Err(Expiry::Login(after)), Some(Route::Node(peer))) => {
+                self.peers.fail_sending_to(peer, self.peers.explain_timeout(peer, after));
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
-    /// Acts on what the receiving connection `key` has brought, in order.
+    fn expire_calls(&mut self) {
+        let now = self.peers.now();
+        let queued = self
+            .peers
+            .all_sending()
+            .filter(|(_, c)| c.is_link())
+            .flat_map(|(_, c)| c.queued_requests());
+        let waiting = self
+            .peers
+            .all_receiving()
+            .filter(|(_, c)| c.is_link())
+            .flat_map(|(_, c)| c.waiting_acks());
+        queued.chain(waiting).for_each(|id| self.calls.excuse(id, now));
+        if self.calls.expire(now, |peer, after| self.peers.explain_timeout(peer, after)) {
+            self.release_payloads();
+        }
+    }
+
+    /// Acts on what the connection `key` has brought, in order.
     fn take_arrived(&mut self, key: Key) -> Result<(), Fault> {
-        let Some(from) = self.peers.receiving(key).and_then(|c| c.identity()) else {
-            return Ok(());
-        };
-        self.mark(from.peer);
+        let from = self.peers.receiving(key).and_then(|connection| connection.identity());
+        let Some((from, peer)) = from.zip(self.peers.route_of(key)) else { return Ok(()) };
+        self.mark(peer);
         let mut arrived = std::mem::take(&mut self.arrived);
-        let outcome = arrived.drain(..).try_for_each(|arrived| self.route(key, from, arrived));
+        let outcome =
+            arrived.drain(..).try_for_each(|arrived| self.dispatch(key, from, peer, arrived));
         self.arrived = arrived;
         outcome
     }
 
-    fn route(&mut self, key: Key, from: Identity, arrived: Arrived) -> Result<(), Fault> {
+    fn dispatch(
+        &mut self,
+        key: Key,
+        from: Identity,
+        peer: Route,
+        arrived: Arrived,
+    ) -> Result<(), Fault> {
         let Self { peers, calls, server, .. } = self;
+        if let Arrived::Ack(Envelope { ack_id: id, .. }, _) | Arrived::SpooledAck(id, ..) = arrived
+            && peers.sending(key).is_none()
+            && let Some(asked) = calls.peer_of(id)
+        {
+            peers.withdraw_offer(asked);
+        }
         match arrived {
             Arrived::FirstHeader(dialect) => {
-                let is_idle =
-                    !calls.is_owed_by(from.peer) && server.admission.forget_if_idle(from.peer);
+                let is_idle = !calls.is_owed_by(from.peer) && server.admission.forget_if_idle(peer);
                 peers.pair(key, from, dialect, is_idle);
             }
             Arrived::Login(id, body) => match &self.context.config.secret {
                 Some(secret) => login::handle_message(peers, key, from, secret, &body)?,
                 None => {
                     warn!("{} wants to log in, but this node has no secret", from.peer);
-                    let can_say_so = peers.way_back_to(from.peer).0.has_error_acks();
+                    let can_say_so = peers.way_back_to(peer).0.has_error_acks();
                     let answer = if can_say_so {
                         Err("this node has no secret".into())
                     } else {
                         Ok(Body::default())
                     };
-                    server.answer(peers, from.peer, id, answer);
+                    server.answer(peers, peer, id, answer);
                 }
             },
             Arrived::BeforeLogin(envelope) => {
                 login::handle_data_before_login(peers, key, from, envelope);
             }
-            Arrived::Request(id, body) => server.handle_request(peers, from.peer, id, body),
+            Arrived::Request(id, body) => server.handle_request(peers, peer, from.peer, id, body),
             Arrived::SpooledRequest(id, spooler, last) => {
-                server.finish_spool(from.peer, id, spooler, last);
+                server.finish_spool(peer, id, spooler, last);
             }
             Arrived::RefusedRequest(id, refusal) => {
-                server.answer(peers, from.peer, id, Err(refusal));
+                server.answer(peers, peer, id, Err(refusal));
             }
             Arrived::Ack(envelope, body) => calls.finish_ack(envelope, body),
             Arrived::SpooledAck(id, spooler, last) => calls.finish_writing(id, spooler, last),
@@ -334,7 +364,7 @@ impl Endpoint {
         Ok(())
     }
 
-    fn mark(&mut self, peer: ConnectionManagerId) {
+    fn mark(&mut self, peer: Route) {
         if self.to_review.back() != Some(&peer) {
             self.to_review.push_back(peer);
         }
@@ -345,7 +375,8 @@ impl Endpoint {
             self.mark(peer);
             match loss {
                 Loss::Calls(error, grace) => {
-                    self.calls.fail_by(peer, &error, self.peers.now() + grace);
+                    let by = self.peers.now() + grace;
+                    peer.node().inspect(|&id| self.calls.fail_by(id, &error, by));
                 }
                 Loss::Answers => self.server.admission.stop_serving(peer),
                 Loss::Nothing => {}
@@ -359,29 +390,27 @@ impl Endpoint {
             let next = (self.server.admission.poll_starved())
                 .or_else(|| self.read_ahead.poll_starved())
                 .or_else(|| self.to_review.pop_front())
-                .or_else(|| self.calls.poll_cleared());
+                .or_else(|| self.calls.poll_cleared().map(Route::Node));
             let Some(peer) = next else { return };
             self.review(peer);
         }
     }
 
     /// Brings all that depends on the state of `peer` up to date.
-    fn review(&mut self, peer: ConnectionManagerId) {
+    fn review(&mut self, peer: Route) {
         let now = self.peers.now();
         self.server.start_waiting(&mut self.peers, peer);
         self.read_ahead.start_reads(&mut self.peers, peer);
-        for key in self.peers.receiving_keys(peer) {
-            let Some(connection) = self.peers.receiving(key) else { continue };
-            // Acks share the socket. So while the peer owes one, its excess requests are refused instead.
-            let has_backlog = |from: Identity| {
-                self.server.admission.is_behind_with(from.peer) && !self.owes_us(from)
-            };
-            let must_pause =
-                connection.is_sink_behind() || connection.identity().is_some_and(has_backlog);
-            if must_pause != connection.is_paused()
-                && let Some(connection) = self.peers.receiving_mut(key)
+        let mut keys = peer.node().map(|id| self.peers.receiving_keys(id)).unwrap_or_default();
+        keys.extend(self.peers.sending_key(peer));
+        for &key in &keys {
+            let (owes_us, must_pause) = (self.owes_us(key), self.must_pause(key));
+            let Some(connection) = self.peers.connections().get_mut(key) else { continue };
+            connection.update_link(owes_us, now);
+            if let Some(receiving) = connection.receiving_mut()
+                && receiving.is_paused() != must_pause
             {
-                connection.set_paused(must_pause, now);
+                receiving.set_paused(must_pause, now);
             }
         }
         // Closing is dialect 1.0's only way to say that a request failed.
@@ -389,29 +418,52 @@ impl Endpoint {
             && self.peers.sending_to(peer).is_none_or(|c| c.is_established() && c.is_empty())
         {
             self.server.admission.stop_serving(peer);
-            for key in
-                self.peers.sending_key(peer).into_iter().chain(self.peers.receiving_keys(peer))
-            {
+            for key in keys.into_iter().rev() {
                 self.peers.lose(key, Fault::Ours("one of its requests failed"));
             }
         }
-        if self.server.admission.forget_if_idle(peer) && !self.calls.is_owed_by(peer) {
-            self.peers.forget_if_unconnected(peer);
+        if self.server.admission.forget_if_idle(peer)
+            && let Route::Node(id) = peer
+            && !self.calls.is_owed_by(id)
+        {
+            self.peers.forget_if_unconnected(id);
         }
     }
 
-    /// Whether we wait for an ack or a step of our login from that peer.
-    fn owes_us(&self, from: Identity) -> bool {
+    /// What we wait for from the peer comes on the same socket as its requests: its acks, or on a
+    /// link its windows. So while we wait for those, its excess requests are refused instead.
+    fn must_pause(&self, key: Key) -> bool {
+        let Some((receiving, peer)) = self.peers.receiving(key).zip(self.peers.route_of(key))
+        else {
+            return false;
+        };
+        let needs_windows = || self.peers.sending(key).is_some_and(|c| c.needs_windows());
+        receiving.is_sink_behind()
+            || (self.server.admission.is_behind_with(peer)
+                && !self.owes_us(key)
+                && !needs_windows())
+    }
+
+    /// Whether we wait for an ack or a step of our login on that connection. A peer that we have
+    /// dialled with no offer answers on the connection that it has dialled, even if that is a link.
+    fn owes_us(&self, key: Key) -> bool {
         let is_logging_in =
             |name| self.peers.sending_to(name).is_some_and(|c| c.login().is_under_way());
-        from.names().any(|name| self.calls.is_owed_by(name) || is_logging_in(name))
+        let owes = |name| self.calls.is_owed_by(name) || is_logging_in(name);
+        if self.peers.is_dialled(key) {
+            return self.peers.sending(key).is_some_and(|connection| owes(connection.peer()));
+        }
+        let from = self.peers.receiving(key).and_then(|connection| connection.identity());
+        from.into_iter()
+            .flat_map(Identity::names)
+            .any(|name| owes(name) && !self.peers.has_link_to(name))
     }
 
     /// Frees what is queued or half received for requests that nobody waits for any more.
     fn release_payloads(&mut self) {
-        self.peers.for_each_connection(|connection| {
+        self.peers.for_each_connection(|key, connection| {
             connection.retain_calls(|id| self.calls.contains(id));
-            self.to_review.extend(connection.peer());
+            self.to_review.extend(connection.route(key));
         });
     }
 

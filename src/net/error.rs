@@ -49,6 +49,8 @@ pub enum NetError {
     QueueFull,
     /// The connection manager has shut down.
     Shutdown,
+    /// The stream or fetcher that the request was for has been dropped.
+    Cancelled,
     /// Waiting here would stop the loop that settles the promise.
     WaitOnLoop,
     /// The text names no node.
@@ -91,6 +93,7 @@ impl fmt::Display for NetError {
                 f,
                 "too many requests are waiting for acks: wait for some of them, then send again"
             ),
+            Self::Cancelled => write!(f, "the request was cancelled"),
             Self::Shutdown => write!(f, "the connection manager has shut down"),
             Self::WaitOnLoop => write!(
                 f,

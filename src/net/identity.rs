@@ -48,6 +48,11 @@ impl Identity {
         }
     }
 
+    /// Whoever answers on a link is the node that was dialled, whatever it calls itself.
+    pub fn of_dialled(peer: ConnectionManagerId, claimed: SocketAddr) -> Self {
+        Self { claimed, peer, alias: None, is_member: false, is_alias_unproven: false }
+    }
+
     pub fn before_login(self) -> Self {
         let alias = if self.is_alias_unproven { None } else { self.alias };
         Self { alias, is_member: false, ..self }

@@ -1,4 +1,4 @@
-//! Routing login messages. Each answer comes on another socket than the step that it answers.
+//! Routing login messages. Except on a link, each answer comes on another socket than its step.
 
 use super::identity::Identity;
 use super::pairing::Peers;
@@ -17,10 +17,13 @@ pub(super) fn handle_message(
     body: &[u8],
 ) -> Result<(), Fault> {
     let message = SecurityMessage::decode(body).map_err(Fault::peer)?;
-    match message.step().map_err(Fault::peer)? {
-        step @ (Step::Hello | Step::Response) => {
-            continue_theirs(peers, key, from, secret, step, message)
-        }
+    let step = message.step().map_err(Fault::peer)?;
+    // On a link, only the side that dialled logs in.
+    if peers.is_dialled(key) && matches!(step, Step::Hello | Step::Response) {
+        return Err(Fault::peer(SaslError::Malformed));
+    }
+    match step {
+        Step::Hello | Step::Response => continue_theirs(peers, key, from, secret, step, message),
         Step::Challenge | Step::Proof => continue_ours(peers, key, from, secret, message),
     }
 }
@@ -53,6 +56,7 @@ fn continue_theirs(
     let now = peers.now();
     let answer = peers.receiving_mut(key).map(|c| c.handle_token(secret, step, &token));
     let Some(token) = answer.transpose().map_err(Fault::peer)?.flatten() else { return Ok(()) };
+    let route = peers.route_of(key).unwrap_or(from.peer.into());
     if step == Step::Response {
         for name in from.names() {
             if let Some(connection) = peers.sending_key(name).and_then(|key| peers.sending_mut(key))
@@ -62,7 +66,7 @@ fn continue_theirs(
         }
     }
     let cannot_dial = |cause| Fault::peer(format!("cannot dial {} back: {cause}", from.peer));
-    let connection = peers.connection_to(from.peer).map_err(cannot_dial)?;
+    let connection = peers.connection_back(route).map_err(cannot_dial)?;
     connection.send_token(&SecurityMessage { connection_id, token });
     Ok(())
 }
@@ -75,14 +79,17 @@ fn continue_ours(
     message: SecurityMessage,
 ) -> Result<(), Fault> {
     let Some(receiving) = peers.receiving(key) else { return Ok(()) };
-    let (came_on, is_mid_login, now) = (receiving.link(), receiving.is_challenged(), peers.now());
-    // A peer with several interfaces may answer from another than the one that we dialled.
-    let others =
-        peers.all_sending().filter(|(_, c)| c.login().is_under_way() && from.speaks_for(c.peer()));
-    let named = from.names().filter_map(|name| peers.sending_key(name));
-    let is_meant =
-        |&key: &Key| peers.sending(key).is_some_and(|c| c.login_id() == message.connection_id);
-    let ours = named.chain(others.map(|(key, _)| key)).find(is_meant);
+    let (is_dialled, is_mid_login, now) =
+        (peers.is_dialled(key), receiving.is_challenged(), peers.now());
+    let ours =
+        if is_dialled { Some(key) } else { find_logging_in(peers, from, &message.connection_id) };
+    if peers.sending(key).is_none()
+        && let Some(peer) = ours.and_then(|key| peers.route_of(key)?.node())
+    {
+        peers.withdraw_offer(peer);
+    }
+    let is_to_self =
+        ours.and_then(|key| peers.sending(key)).is_some_and(|c| peers.is_to_self(c.link()));
     let Some(connection) = ours.and_then(|key| peers.sending_mut(key)) else {
         // It is a response that lacks its directive, or it answers a connection that has closed since.
         return if is_mid_login {
@@ -91,9 +98,25 @@ fn continue_ours(
             Ok(())
         };
     };
-    if let Err(cause) = connection.handle_token(secret, message, came_on, now) {
-        let peer = connection.peer();
+    let peer = connection.peer();
+    if let Err(cause) = connection.handle_token(secret, message, is_to_self, now) {
         peers.fail_sending_to(peer, NetError::Login { peer, cause });
+    } else if is_dialled
+        && !connection.login().is_under_way()
+        && let Some(receiving) = peers.receiving_mut(key)
+    {
+        receiving.handle_proof();
     }
     Ok(())
+}
+
+/// The connection whose login `from` has answered on another socket.
+fn find_logging_in(peers: &Peers, from: Identity, login_id: &str) -> Option<Key> {
+    let named = from.names().filter_map(|name| peers.sending_key(name));
+    // A peer with several interfaces may answer from another than the one that we dialled.
+    let others =
+        peers.all_sending().filter(|(_, c)| c.login().is_under_way() && from.speaks_for(c.peer()));
+    let is_meant =
+        |&key: &Key| peers.sending(key).is_some_and(|c| !c.is_link() && c.login_id() == login_id);
+    named.chain(others.map(|(key, _)| key)).find(is_meant)
 }

@@ -27,6 +27,7 @@ mod pairing;
 mod promise;
 mod read_ahead;
 mod resolve;
+mod route;
 mod sender;
 mod server;
 mod session;
@@ -47,7 +48,7 @@ pub use manager::ConnectionManager;
 pub(crate) use promise::Resolver;
 pub use promise::{MessageStatus, Promise};
 pub use sender::MessageSender;
-pub(crate) use sender::{AckUse, Lent};
+pub(crate) use sender::{AckUse, CancelOnDrop, Lent};
 pub use stats::NetStats;
 
 pub use crate::reactor::{Link, Tap};

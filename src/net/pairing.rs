@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,10 +12,11 @@ use smallvec::SmallVec;
 
 use super::context::{Context, Map};
 use super::identity::Identity;
+use super::route::Route;
 use super::session::{Connection, Fault, ReceivingConnection, SendingConnection};
 use super::{ConnectionManagerId, NetError};
 use crate::budget::Permit;
-use crate::reactor::{Connections, Key, Transport};
+use crate::reactor::{Connections, Key, Link, Transport};
 use crate::wire::sasl::SaslError;
 use crate::wire::{Dialect, QueuedAcks};
 
@@ -23,7 +24,9 @@ use crate::wire::{Dialect, QueuedAcks};
 const GRACE_WITH_RETURN_CONNECTION: Duration = Duration::from_millis(500);
 const GRACE_WITHOUT: Duration = Duration::from_millis(100);
 /// What an idle connection takes, with its share of its peer.
-pub(super) const CONNECTION_OVERHEAD: usize = 1280;
+pub(super) const CONNECTION_OVERHEAD: usize = 1536;
+/// How long after a peer has been silent on a link we count on it to take the next offer.
+const SILENCE_REMEMBERED: Duration = Duration::from_secs(60);
 
 pub(super) struct Peers {
     context: Rc<Context>,
@@ -33,7 +36,9 @@ pub(super) struct Peers {
     dialects: Map<ConnectionManagerId, Dialect>,
     /// How many connections we have dialled, and how many accepted.
     open: [usize; 2],
-    losses: VecDeque<(ConnectionManagerId, Loss)>,
+    /// When each peer was last silent on a link.
+    silent_at: Map<ConnectionManagerId, Instant>,
+    losses: VecDeque<(Route, Loss)>,
 }
 
 #[derive(Default)]
@@ -55,8 +60,8 @@ pub(super) enum Loss {
 
 impl Peers {
     pub fn new(context: Rc<Context>, connections: Connections<Connection>) -> Self {
-        let (by_id, dialects, open, losses) = Default::default();
-        Self { context, connections, by_id, dialects, open, losses }
+        let (by_id, dialects, open, silent_at, losses) = Default::default();
+        Self { context, connections, by_id, dialects, open, silent_at, losses }
     }
 
     pub fn now(&self) -> Instant {
@@ -69,48 +74,66 @@ impl Peers {
 
     /// The numbers of peers, of sending connections and of receiving ones.
     pub fn counts(&self) -> [usize; 3] {
-        [self.by_id.len(), self.open[0], self.open[1]]
+        let links =
+            self.connections.iter().filter(|(_, c)| !c.is_dialled() && c.sending().is_some());
+        [self.by_id.len() + links.count(), self.open[0], self.open[1]]
     }
 
     pub fn sending(&self, key: Key) -> Option<&SendingConnection> {
-        self.connections.get(key)?.as_sending()
+        self.connections.get(key)?.sending()
     }
 
     pub fn sending_mut(&mut self, key: Key) -> Option<&mut SendingConnection> {
-        let Connection::Sending(connection) = self.connections.get_mut(key)? else { return None };
-        Some(connection)
+        self.connections.get_mut(key)?.sending_mut()
     }
 
     pub fn receiving(&self, key: Key) -> Option<&ReceivingConnection> {
-        self.connections.get(key)?.as_receiving()
+        self.connections.get(key)?.receiving()
     }
 
     pub fn receiving_mut(&mut self, key: Key) -> Option<&mut ReceivingConnection> {
-        let Connection::Receiving(connection) = self.connections.get_mut(key)? else { return None };
-        Some(connection)
+        self.connections.get_mut(key)?.receiving_mut()
     }
 
     pub fn all_sending(&self) -> impl Iterator<Item = (Key, &SendingConnection)> {
-        self.connections
-            .iter()
-            .filter_map(|(key, connection)| Some((key, connection.as_sending()?)))
+        self.connections.iter().filter_map(|(key, connection)| Some((key, connection.sending()?)))
     }
 
     pub fn all_receiving(&self) -> impl Iterator<Item = (Key, &ReceivingConnection)> {
-        self.connections.iter().filter_map(|(key, c)| Some((key, c.as_receiving()?)))
+        self.connections.iter().filter_map(|(key, c)| Some((key, c.receiving()?)))
     }
 
-    pub fn for_each_connection(&mut self, mut change: impl FnMut(&mut Connection)) {
+    pub fn for_each_connection(&mut self, mut change: impl FnMut(Key, &mut Connection)) {
         for key in self.connections.iter().map(|(key, _)| key).collect::<Vec<_>>() {
-            self.connections.get_mut(key).map(&mut change);
+            if let Some(connection) = self.connections.get_mut(key) {
+                change(key, connection);
+            }
         }
     }
 
-    pub fn sending_key(&self, id: ConnectionManagerId) -> Option<Key> {
-        self.by_id.get(&id)?.sending
+    pub fn is_dialled(&self, key: Key) -> bool {
+        self.connections.get(key).is_some_and(Connection::is_dialled)
     }
 
-    pub fn sending_to(&self, id: ConnectionManagerId) -> Option<&SendingConnection> {
+    pub fn route_of(&self, key: Key) -> Option<Route> {
+        self.connections.get(key)?.route(key)
+    }
+
+    /// Whether this connection of ours was also accepted here.
+    pub fn is_to_self(&self, link: Link) -> bool {
+        self.connections
+            .iter()
+            .any(|(_, c)| !c.is_dialled() && c.receiving().is_some_and(|c| c.link() == link))
+    }
+
+    pub fn sending_key(&self, route: impl Into<Route>) -> Option<Key> {
+        match route.into() {
+            Route::Node(id) => self.by_id.get(&id)?.sending,
+            Route::Link(key) => Some(key),
+        }
+    }
+
+    pub fn sending_to(&self, id: impl Into<Route>) -> Option<&SendingConnection> {
         self.sending(self.sending_key(id)?)
     }
 
@@ -122,29 +145,45 @@ impl Peers {
         self.dialects.insert(id, dialect);
     }
 
-    /// The dialect of the next message to `id`, and the acks that are ahead of it.
-    pub fn way_back_to(&self, id: ConnectionManagerId) -> (Dialect, QueuedAcks) {
-        if let Some(connection) = self.sending_to(id) {
-            return (connection.dialect(), connection.queued_acks());
+    /// The dialect of the next message on `route`, and the acks that are ahead of it.
+    pub fn way_back_to(&self, route: Route) -> (Dialect, QueuedAcks) {
+        match (self.sending_to(route), route) {
+            (Some(connection), _) => (connection.dialect(), connection.queued_acks()),
+            (None, Route::Node(id)) => (self.dialect_for(id), QueuedAcks::default()),
+            (None, Route::Link(_)) => Default::default(),
         }
-        let theirs =
-            self.by_id.get(&id).and_then(|peer| peer.dialled_us).map(|(dialect, _)| dialect);
-        let dialect = theirs.or_else(|| self.dialects.get(&id).copied());
-        (dialect.unwrap_or(self.context.config.dialect), QueuedAcks::default())
     }
 
-    pub fn has_dialled_back(&self, id: ConnectionManagerId) -> bool {
-        self.by_id
-            .get(&id)
-            .is_some_and(|peer| peer.dialled_us.is_some() || !peer.receiving.is_empty())
+    /// Why a request to `peer` has had no ack within `after`.
+    pub fn explain_timeout(&self, peer: ConnectionManagerId, after: Duration) -> NetError {
+        if self.sending_to(peer).is_some_and(|connection| !connection.is_established()) {
+            return NetError::Connect { peer, cause: Arc::new(Fault::stalled(after).into()) };
+        }
+        NetError::Timeout { peer, after, dialled_back: self.has_way_to_answer(peer) }
+    }
+
+    fn has_way_to_answer(&self, id: ConnectionManagerId) -> bool {
+        let has_dialled_back =
+            |peer: &Peer| peer.dialled_us.is_some() || !peer.receiving.is_empty();
+        self.by_id.get(&id).is_some_and(has_dialled_back) || self.has_link_to(id)
+    }
+
+    pub fn has_link_to(&self, id: ConnectionManagerId) -> bool {
+        self.sending_to(id).is_some_and(SendingConnection::is_link)
+    }
+
+    /// The dialect in which to dial `id`.
+    fn dialect_for(&self, id: ConnectionManagerId) -> Dialect {
+        let theirs =
+            self.by_id.get(&id).and_then(|peer| peer.dialled_us).map(|(dialect, _)| dialect);
+        theirs.or_else(|| self.dialects.get(&id).copied()).unwrap_or(self.context.config.dialect)
     }
 
     pub fn accept(&mut self, transport: Box<dyn Transport>) {
         let link = transport.link();
         let accepted = self.admit(self.open[1]).and_then(|permit| {
-            let session =
-                ReceivingConnection::new(Rc::clone(&self.context), link, permit, self.now());
-            self.connections.accept(transport, Connection::Receiving(session))
+            let session = Connection::accepted(Rc::clone(&self.context), link, permit, self.now());
+            self.connections.accept(transport, session)
         });
         if let Err(cause) = accepted {
             self.context.counters().connections_rejected += 1;
@@ -165,31 +204,63 @@ impl Peers {
         // It knows us by the dialect and the IP that it dialled. A connection in use stays as it is,
         // or two nodes could take turns to switch for ever.
         let is_outdated = |c: &SendingConnection| {
-            c.is_empty() && (c.dialect() != dialect || c.link().from.ip() != local_ip)
+            c.is_empty()
+                && !c.is_link()
+                && (c.dialect() != dialect || c.link().from.ip() != local_ip)
         };
         if is_idle && self.sending_to(identity.peer).is_some_and(is_outdated) {
             self.remove_sending(identity.peer);
         }
     }
 
-    /// The connection to `id`, dialled now if there is none. A failure is never remembered.
+    /// `id` has answered on another socket, so it has not taken our offer of a link.
+    pub fn withdraw_offer(&mut self, id: ConnectionManagerId) {
+        if self.sending_to(id).is_some_and(SendingConnection::has_offered)
+            && let Some(connection) =
+                self.sending_key(id).and_then(|key| self.connections.get_mut(key))
+        {
+            connection.withdraw_offer();
+        }
+    }
+
+    /// The connection for our requests to `id`. It is dialled now if there is none.
     pub fn connection_to(&mut self, id: ConnectionManagerId) -> io::Result<&mut SendingConnection> {
-        let key = self.sending_key(id).map_or_else(|| self.dial(id), Ok)?;
+        let key = self.sending_key(id).map_or_else(|| self.dial(id, true), Ok)?;
+        self.sending_mut(key).ok_or_else(|| io::ErrorKind::NotConnected.into())
+    }
+
+    /// The connection for our answers. A peer that must be dialled back has offered no link, and gets no offer.
+    pub fn connection_back(&mut self, route: Route) -> io::Result<&mut SendingConnection> {
+        let key = match route {
+            Route::Node(id) => self.sending_key(id).map_or_else(|| self.dial(id, false), Ok)?,
+            Route::Link(key) => key,
+        };
         self.sending_mut(key).ok_or_else(|| io::ErrorKind::NotConnected.into())
     }
 
     pub fn lose(&mut self, key: Key, fault: Fault) {
-        match self.connections.get(key) {
-            Some(Connection::Sending(connection)) => self.lose_sending_to(connection.peer(), fault),
-            Some(Connection::Receiving(_)) => self.lose_receiving(key, fault),
-            None => {}
+        let Some(connection) = self.connections.get(key) else { return };
+        match connection.sending() {
+            Some(sending) if connection.is_dialled() => self.lose_dialled(sending.peer(), fault),
+            _ => self.lose_accepted(key, fault),
         }
     }
 
-    pub fn lose_sending_to(&mut self, peer: ConnectionManagerId, fault: Fault) {
+    pub fn lose_way_back_to(&mut self, route: Route, fault: Fault) {
+        if let Some(key) = self.sending_key(route) {
+            self.lose(key, fault);
+        }
+    }
+
+    fn lose_dialled(&mut self, peer: ConnectionManagerId, fault: Fault) {
+        if let Fault::Silent(_) = fault {
+            let now = self.now();
+            self.silent_at.retain(|_, at| now - *at < SILENCE_REMEMBERED);
+            self.silent_at.insert(peer, now);
+        }
         let Some(connection) = self.sending_to(peer) else { return };
-        let fault = connection.explain(fault);
         let has_gone_away = !matches!(fault, Fault::Peer(_));
+        let was_silent = matches!(fault, Fault::Silent(_));
         let cause = Arc::new(io::Error::from(fault));
         if !connection.is_established() {
             return self.fail_sending_to(peer, NetError::Connect { peer, cause });
@@ -199,9 +270,14 @@ impl Peers {
             let cause = SaslError::WrongSecret.into();
             return self.fail_sending_to(peer, NetError::Login { peer, cause });
         }
-        let (dialect, dialled_back) = (connection.dialect(), self.has_dialled_back(peer));
+        let (dialect, dialled_back) =
+            (connection.dialect(), was_silent || self.has_way_to_answer(peer));
         let can_still_ack = !self.receiving_keys(peer).is_empty();
-        let grace = if can_still_ack { GRACE_WITH_RETURN_CONNECTION } else { GRACE_WITHOUT };
+        let grace = match (connection.is_link(), can_still_ack) {
+            (true, _) => Duration::ZERO,
+            (false, true) => GRACE_WITH_RETURN_CONNECTION,
+            (false, false) => GRACE_WITHOUT,
+        };
         let error = NetError::ConnectionLost { peer, cause, dialect, dialled_back };
         self.close_sending(peer, error, grace, has_gone_away);
     }
@@ -214,17 +290,17 @@ impl Peers {
     /// Closes the peer's connections to us, or it would wait for acks that will never come.
     /// They get this turn's read, and no more: closing one later would make the peer close the
     /// connection that we have dialled since, and so on for ever.
-    pub fn lose_acks(&mut self, id: ConnectionManagerId) {
-        self.losses.push_back((id, Loss::Answers));
+    pub fn lose_acks(&mut self, route: Route) {
+        self.losses.push_back((route, Loss::Answers));
         let now = self.now();
-        for key in self.receiving_keys(id) {
+        for key in route.node().map(|id| self.receiving_keys(id)).unwrap_or_default() {
             if let Some(connection) = self.receiving_mut(key) {
                 connection.close_at(now);
             }
         }
     }
 
-    pub fn poll_loss(&mut self) -> Option<(ConnectionManagerId, Loss)> {
+    pub fn poll_loss(&mut self) -> Option<(Route, Loss)> {
         self.losses.pop_front()
     }
 
@@ -256,24 +332,33 @@ impl Peers {
         permit.ok_or_else(|| io::Error::other("this node's memory allows no more connections"))
     }
 
-    fn dial(&mut self, id: ConnectionManagerId) -> io::Result<Key> {
-        let (permit, listen) = (self.admit(self.open[0])?, self.context.config.listen);
-        // The peer answers to the IP that we come from, and knows us by the one that it dialled.
+    fn dial(&mut self, id: ConnectionManagerId, may_offer: bool) -> io::Result<Key> {
+        let (permit, config) = (self.admit(self.open[0])?, &self.context.config);
+        let (listen, dialect, now) = (config.listen, self.dialect_for(id), self.now());
         let dialled_ip = self.by_id.get(&id).and_then(|peer| peer.dialled_us).map(|(_, ip)| ip);
-        if dialled_ip.is_none() && !can_be_answered(listen.ip(), id.addr().ip()) {
-            let cause = format!(
-                "it could not answer us on {listen}: listen on an address that it can reach"
-            );
-            return Err(io::Error::new(io::ErrorKind::AddrNotAvailable, cause));
-        }
-        let (context, now) = (Rc::clone(&self.context), self.now());
-        let (dialect, has_logged_in) = (self.way_back_to(id).0, self.has_logged_in(id));
-        let key = self.connections.dial(dialled_ip.unwrap_or(listen.ip()), id.addr(), |link| {
-            let mut connection = SendingConnection::new(context, link, dialect, permit, now);
-            if has_logged_in {
-                connection.handle_peer_logged_in(now);
+        let offers = config.knows_links && dialect == Dialect::V1_1 && may_offer;
+        // A peer that knows no link answers to the IP that we come from, and knows us by the one that it dialled.
+        let from = match dialled_ip {
+            Some(ip) => ip,
+            None if can_be_answered(listen.ip(), id.addr().ip()) => listen.ip(),
+            None if offers => Ipv4Addr::UNSPECIFIED.into(),
+            None => {
+                let cause = format!(
+                    "it could not answer us on {listen}: listen on an address that it can reach"
+                );
+                return Err(io::Error::new(io::ErrorKind::AddrNotAvailable, cause));
             }
-            Connection::Sending(connection)
+        };
+        let was_silent = self.silent_at.get(&id).is_some_and(|&at| now - at < SILENCE_REMEMBERED);
+        let (context, has_logged_in) = (Rc::clone(&self.context), self.has_logged_in(id));
+        let key = self.connections.dial(from, id.addr(), |link| {
+            let mut connection = Connection::dialled(context, link, dialect, permit, now);
+            if offers {
+                connection.offer_link(was_silent, now);
+            } else if has_logged_in && let Some(sending) = connection.sending_mut() {
+                sending.handle_peer_logged_in(now);
+            }
+            connection
         })?;
         self.by_id.entry(id).or_default().sending = Some(key);
         self.open[0] += 1;
@@ -294,10 +379,10 @@ impl Peers {
         log!(if is_news { Level::Warn } else { Level::Debug }, "{error}");
         // A connection that never had data of ours was there for the peer's login.
         if connection.has_carried_acks() || connection.login().is_unused() {
-            self.lose_acks(peer);
+            self.lose_acks(peer.into());
         }
         self.remove_sending(peer);
-        self.losses.push_back((peer, Loss::Calls(error, grace)));
+        self.losses.push_back((peer.into(), Loss::Calls(error, grace)));
     }
 
     fn remove_sending(&mut self, id: ConnectionManagerId) -> Option<Connection> {
@@ -306,7 +391,7 @@ impl Peers {
         self.connections.close(key)
     }
 
-    fn lose_receiving(&mut self, key: Key, fault: Fault) {
+    fn lose_accepted(&mut self, key: Key, fault: Fault) {
         let Some(from) = self.receiving(key).map(|c| c.link().from) else { return };
         let is_peers_fault = matches!(fault, Fault::Peer(_));
         let cause = Arc::new(io::Error::from(fault));
@@ -316,13 +401,19 @@ impl Peers {
         } else {
             debug!("the connection from {from} has ended: {cause}");
         }
-        let Some(Connection::Receiving(connection)) = self.connections.close(key) else { return };
+        let Some(closed) = self.connections.close(key) else { return };
         self.open[1] -= 1;
+        let (Some(connection), None) = (closed.receiving(), closed.sending()) else {
+            return self.losses.push_back((Route::Link(key), Loss::Answers));
+        };
         for peer in connection.identity().into_iter().flat_map(Identity::names) {
             self.by_id.entry(peer).and_modify(|peer| peer.receiving.retain(|other| *other != key));
             // Only a connection that has logged in can have lost an ack.
-            let loss = if connection.is_logged_in() && !self.has_logged_in(peer) {
-                let (cause, (dialect, _)) = (Arc::clone(&cause), self.way_back_to(peer));
+            let loss = if connection.is_logged_in()
+                && !self.has_logged_in(peer)
+                && !self.has_link_to(peer)
+            {
+                let (cause, (dialect, _)) = (Arc::clone(&cause), self.way_back_to(peer.into()));
                 let grace = self.sending_key(peer).map_or(Duration::ZERO, |_| GRACE_WITHOUT);
                 Loss::Calls(
                     NetError::ConnectionLost { peer, cause, dialect, dialled_back: true },
@@ -331,7 +422,7 @@ impl Peers {
             } else {
                 Loss::Nothing
             };
-            self.losses.push_back((peer, loss));
+            self.losses.push_back((peer.into(), loss));
             // One that was dialled only for its login has no use now, and a stranger could keep it open.
             let is_unused = self.sending_to(peer).is_some_and(|c| c.login().is_unused());
             if is_unused && self.receiving_keys(peer).is_empty() {
@@ -344,7 +435,7 @@ impl Peers {
             && connection.has_stalled(self.now())
             && !self.has_logged_in(peer)
         {
-            self.lose_sending_to(peer, Fault::stalled(self.context.config.stall_timeout));
+            self.lose_dialled(peer, Fault::stalled(self.context.config.stall_timeout));
         }
     }
 }

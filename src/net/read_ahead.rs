@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::ConnectionManagerId;
 use super::command::{Command, Shared};
 use super::pairing::Peers;
+use super::route::Route;
 use super::session::{Demand, has_room};
 
 /// Shares the budget's `read_ahead` among the peers.
@@ -13,7 +13,7 @@ pub(super) struct ReadAhead {
     shared: Arc<Shared>,
     /// The peers that hold none of it and wait for some, in the order of their turns: the quick
     /// ones, and the slow ones.
-    starved: [VecDeque<ConnectionManagerId>; 2],
+    starved: [VecDeque<Route>; 2],
 }
 
 impl ReadAhead {
@@ -22,7 +22,7 @@ impl ReadAhead {
     }
 
     /// Reads on in each message to `peer` that is running low, as far as the budget allows.
-    pub fn start_reads(&mut self, peers: &mut Peers, peer: ConnectionManagerId) {
+    pub fn start_reads(&mut self, peers: &mut Peers, peer: Route) {
         let Some(key) = peers.sending_key(peer) else { return };
         let (now, is_contended) = (peers.now(), self.starved.iter().any(|queue| !queue.is_empty()));
         while peers.sending(key).is_some_and(|connection| connection.has_streams())
@@ -46,7 +46,7 @@ impl ReadAhead {
     }
 
     /// A peer that waited for the budget, and need no longer.
-    pub fn poll_starved(&mut self) -> Option<ConnectionManagerId> {
+    pub fn poll_starved(&mut self) -> Option<Route> {
         let budget = &self.shared.budget;
         for (queue, is_slow) in self.starved.iter_mut().zip([false, true]) {
             if !queue.is_empty() && has_room(&budget.read_ahead, is_slow) {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -35,11 +36,17 @@ pub struct MessageSender {
     pub(super) shared: Arc<Shared>,
     ack_timeout: Duration,
     when_full: WhenFull,
+    is_cancelled: Option<Arc<AtomicBool>>,
 }
 
 impl MessageSender {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Self { ack_timeout: shared.config.ack_timeout, when_full: WhenFull::Wait, shared }
+        Self {
+            ack_timeout: shared.config.ack_timeout,
+            when_full: WhenFull::Wait,
+            is_cancelled: None,
+            shared,
+        }
     }
 
     /// The same sender with another [`ack_timeout`](NetConfig::ack_timeout).
@@ -100,10 +107,13 @@ impl MessageSender {
         ack_use: AckUse,
         completion: impl FnOnce(Result<Bytes, NetError>, &dyn Fn() -> Self) + Send + 'static,
     ) {
-        let timeout = self.ack_timeout;
+        let (timeout, is_cancelled) = (self.ack_timeout, self.is_cancelled.clone());
         let completion = move |ack, shared: &Arc<Shared>| {
-            completion(ack, &|| {
-                Self::new(Arc::clone(shared)).with_ack_timeout(timeout).for_follow_ups()
+            completion(ack, &|| Self {
+                shared: Arc::clone(shared),
+                ack_timeout: timeout,
+                when_full: WhenFull::Exceed,
+                is_cancelled: is_cancelled.clone(),
             });
         };
         let target = match ack_use {
@@ -122,12 +132,13 @@ impl MessageSender {
         if let Err(error) = self.shared.gate.enter(peer, body.held_len(), when_full) {
             return completion(Err(error), &self.shared);
         }
-        let completion = Box::new(completion);
+        let (completion, is_cancelled) = (Box::new(completion), self.is_cancelled.clone());
         self.shared.mailbox.send(Command::Send(Outbound {
             peer,
             body,
             timeout,
             target,
+            is_cancelled,
             completion,
         }));
     }
@@ -142,6 +153,12 @@ impl MessageSender {
     /// The same sender for retries and replicas, which neither wait for room nor fail for lack of it.
     pub(crate) fn for_follow_ups(self) -> Self {
         Self { when_full: WhenFull::Exceed, ..self }
+    }
+
+    /// The same sender, whose requests and their follow-ups end when the guard is dropped.
+    pub(crate) fn cancellable(self) -> (Self, CancelOnDrop) {
+        let sender = Self { is_cancelled: Some(Arc::default()), ..self };
+        (sender.clone(), CancelOnDrop(sender))
     }
 
     pub(crate) fn budget(&self) -> &Arc<Budget> {
@@ -171,6 +188,20 @@ impl fmt::Debug for MessageSender {
         f.debug_struct("MessageSender")
             .field("listen", &self.config().listen)
             .finish_non_exhaustive()
+    }
+}
+
+pub(crate) struct CancelOnDrop(MessageSender);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        // Each open call holds the flag, so with no other holder the loop has nothing to look for.
+        if let Some(is_cancelled) = &self.0.is_cancelled
+            && Arc::strong_count(is_cancelled) > 1
+        {
+            is_cancelled.store(true, Relaxed);
+            self.0.shared.mailbox.send(Command::DropCancelled);
+        }
     }
 }
 

@@ -11,6 +11,7 @@ use super::command::{Command, Shared};
 use super::context::Context;
 use super::handler::guarded;
 use super::pairing::Peers;
+use super::route::Route;
 use super::session::Fault;
 use super::spooler::Spooler;
 use super::{Body, ConnectionManagerId, Handler, NetError, Refusal, Request, Responder, Spool};
@@ -43,26 +44,27 @@ impl Server {
     pub fn handle_request(
         &mut self,
         peers: &mut Peers,
+        peer: Route,
         sender: ConnectionManagerId,
         id: i32,
         body: Bytes,
     ) {
-        let (dialect, acks) = peers.way_back_to(sender);
-        let Some(room) = self.admission.room_for(sender, acks) else { return };
+        let (dialect, acks) = peers.way_back_to(peer);
+        let Some(room) = self.admission.room_for(peer, acks) else { return };
         let mut request = Request { sender, dialect, body, is_crowded: room != Room::Any };
         if room != Room::None
             && let Some(answer) = self.answer_on_loop(&request)
         {
-            return self.answer(peers, sender, id, answer);
+            return self.answer(peers, peer, id, answer);
         }
         request.is_crowded = false;
-        if let Err(refusal) = self.admission.enqueue(id, request, room) {
-            self.answer(peers, sender, id, Err(refusal));
+        if let Err(refusal) = self.admission.enqueue(peer, id, request, room) {
+            self.answer(peers, peer, id, Err(refusal));
         }
     }
 
     /// Starts the requests of `peer` that there is room for.
-    pub fn start_waiting(&mut self, peers: &mut Peers, peer: ConnectionManagerId) {
+    pub fn start_waiting(&mut self, peers: &mut Peers, peer: Route) {
         while let Some(start) =
             self.admission.poll_start(peer, peers.way_back_to(peer).1, peers.now())
         {
@@ -87,13 +89,7 @@ impl Server {
         Ok(spool.map(|spool| Spooler::new(self.shared.threads.handlers.clone(), spool)))
     }
 
-    pub fn finish_spool(
-        &mut self,
-        peer: ConnectionManagerId,
-        id: i32,
-        spooler: Spooler<dyn Spool>,
-        last: Bytes,
-    ) {
+    pub fn finish_spool(&mut self, peer: Route, id: i32, spooler: Spooler<dyn Spool>, last: Bytes) {
         let ticket = self.admission.issue_ticket(peer, id, 0);
         let responder = self.responder(ticket);
         spooler.finish(last, move |spool| match spool {
@@ -112,15 +108,15 @@ impl Server {
     pub fn answer(
         &mut self,
         peers: &mut Peers,
-        peer: ConnectionManagerId,
+        peer: Route,
         id: i32,
         answer: Result<Body, Refusal>,
     ) {
         let (now, limit) = (peers.now(), self.context.config.limits.largest_message());
-        let connection = match peers.connection_to(peer) {
+        let connection = match peers.connection_back(peer) {
             Ok(connection) => connection,
             Err(cause) => {
-                warn!("cannot dial {peer} back: {cause}");
+                peer.node().inspect(|node| warn!("cannot dial {node} back: {cause}"));
                 return peers.lose_acks(peer);
             }
         };
@@ -132,17 +128,18 @@ impl Server {
             Err(refusal) => refusal,
         };
         self.context.counters().requests_failed += 1;
+        let node = connection.peer();
         text.truncate(text.floor_char_boundary(limit));
         let cause = printable(text.lines().next().unwrap_or_default()).to_string();
         if !connection.dialect().has_error_acks() {
-            warn!("closing the connections with {peer}, as dialect 1.0 has no error ack: {cause}");
+            warn!("closing the connections with {node}, as dialect 1.0 has no error ack: {cause}");
             return self.admission.close_once_answered(peer, now);
         }
-        debug!("request {id} from {peer} failed: {cause}");
+        debug!("request {id} from {node} failed: {cause}");
         connection.send_ack(Envelope::error_ack(self.context.next_id(), id), text.into(), now);
         // Refusals do not wait for room, so this is their only bound.
         if connection.has_too_many_acks() {
-            peers.lose_sending_to(
+            peers.lose_way_back_to(
                 peer,
                 Fault::peer("it keeps asking, and does not read the answers"),
             );

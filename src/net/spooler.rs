@@ -23,18 +23,21 @@ struct State<W: ?Sized> {
     /// `None` while a job has the sink, and once its failure has been reported.
     sink: Option<io::Result<Box<W>>>,
     pieces: VecDeque<Bytes>,
+    queued_bytes: usize,
     /// Takes the sink once the pieces are written.
     end: Option<End<W>>,
 }
 
 impl<W: Write + Send + ?Sized + 'static> Spooler<W> {
     pub fn new(pool: Pool, sink: Box<W>) -> Self {
-        let state = State { sink: Some(Ok(sink)), pieces: VecDeque::new(), end: None };
+        let state =
+            State { sink: Some(Ok(sink)), pieces: VecDeque::new(), queued_bytes: 0, end: None };
         Self(Some(Arc::new(Inner { pool, state: Mutex::new(state) })))
     }
 
-    pub fn queued_pieces(&self) -> usize {
-        self.0.as_ref().map_or(0, |inner| inner.state.lock().pieces.len())
+    /// Apart from the piece that is being written.
+    pub fn queued_bytes(&self) -> usize {
+        self.0.as_ref().map_or(0, |inner| inner.state.lock().queued_bytes)
     }
 
     /// Fails if an earlier write has, and then the spooler is of no more use.
@@ -42,6 +45,7 @@ impl<W: Write + Send + ?Sized + 'static> Spooler<W> {
         let Some(inner) = &self.0 else { return Ok(()) };
         let mut state = inner.state.lock();
         state.sink.take_if(|sink| sink.is_err()).transpose()?;
+        state.queued_bytes += piece.len();
         state.pieces.push_back(piece);
         inner.advance(state);
         Ok(())
@@ -51,6 +55,7 @@ impl<W: Write + Send + ?Sized + 'static> Spooler<W> {
     pub fn finish(mut self, last: Bytes, end: impl FnOnce(io::Result<Box<W>>) + Send + 'static) {
         let Some(inner) = self.0.take() else { return };
         let mut state = inner.state.lock();
+        state.queued_bytes += last.len();
         state.pieces.push_back(last);
         state.end = Some(Box::new(end));
         inner.advance(state);
@@ -73,6 +78,7 @@ impl<W: Write + Send + ?Sized + 'static> Inner<W> {
         let Some(sink) = state.sink.take() else { return };
         match (sink, state.pieces.pop_front()) {
             (Ok(mut sink), Some(piece)) => {
+                state.queued_bytes -= piece.len();
                 let inner = Arc::clone(self);
                 self.pool.run(move || {
                     let written = catch_panic(move || sink.write_all(&piece).map(|()| sink));
@@ -85,6 +91,7 @@ impl<W: Write + Send + ?Sized + 'static> Inner<W> {
             }
             (sink, _) => {
                 state.pieces.clear();
+                state.queued_bytes = 0;
                 match state.end.take() {
                     Some(end) => self.pool.run(move || end(sink)),
                     None => state.sink = Some(sink),

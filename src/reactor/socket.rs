@@ -40,8 +40,9 @@ impl Socket {
 
     /// The kernel raises an event only once much of a full send buffer has drained, which a slow
     /// peer can take seconds to do. Trying a write tells that peer from one that has stopped.
-    pub fn assume_writable(&mut self) {
-        self.may_write = self.is_established;
+    /// And after this process has been stopped, `poll` returns before it has any event.
+    pub fn assume_ready(&mut self) {
+        (self.may_read, self.may_write) = (self.is_established, self.is_established);
     }
 
     /// Reads once. 0 means that nothing has come.

@@ -29,8 +29,8 @@ struct TcpTransport {
     stream: TcpStream,
     registry: Arc<Registry>,
     link: Link,
-    is_dialler: bool,
-    tap: TapView,
+    /// The bytes that it reads, and those that it writes.
+    taps: [TapView; 2],
 }
 
 impl Tcp {
@@ -87,8 +87,10 @@ impl Tcp {
         #[cfg(target_os = "linux")]
         socket.set_tcp_user_timeout(Some(time))?;
         let registry = Arc::clone(&self.registry);
-        let tap = TapView::new(self.options.tap.clone(), link);
-        Ok(Box::new(TcpTransport { stream, registry, link, is_dialler, tap }))
+        let back = Link { from: link.to, to: link.from };
+        let ways = if is_dialler { [back, link] } else { [link, back] };
+        let taps = ways.map(|way| TapView::new(self.options.tap.clone(), way));
+        Ok(Box::new(TcpTransport { stream, registry, link, taps }))
     }
 }
 
@@ -136,10 +138,7 @@ impl Read for TcpTransport {
 
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         let count = self.stream.read_vectored(buffers)?;
-        // A tap sees the bytes that go from the side that dialled.
-        if !self.is_dialler {
-            self.tap.show(buffers.iter().map(|buffer| &buffer[..]), count);
-        }
+        self.taps[0].show(buffers.iter().map(|buffer| &buffer[..]), count);
         Ok(count)
     }
 }
@@ -156,7 +155,7 @@ impl Write for TcpTransport {
         #[cfg(not(target_os = "linux"))]
         let flags = 0;
         let count = SockRef::from(&self.stream).send_vectored_with_flags(slices, flags)?;
-        self.tap.show(slices.iter().map(|slice| &slice[..]), count);
+        self.taps[1].show(slices.iter().map(|slice| &slice[..]), count);
         Ok(count)
     }
 

@@ -3,17 +3,17 @@
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
 
-/// The two ends of a TCP connection. Bytes go from the one that dialled.
+/// One direction of a TCP connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Link {
-    /// The socket address of the side that dialled.
+    /// The socket address that the bytes come from. In the first direction, that side has dialled.
     pub from: SocketAddr,
-    /// The address that it dialled.
+    /// The address that they go to.
     pub to: SocketAddr,
 }
 
 /// Names a connection in events, timers and commands. They can outlive it, so no key is reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Key(pub usize);
 
 /// What an event hints at. Only the result of I/O is trusted.

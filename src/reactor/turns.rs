@@ -129,7 +129,8 @@ impl<P: Protocol> Reactor<P> {
 
     fn meet_deadline(&mut self, key: Key) {
         if let Some((_, socket)) = self.protocol.connections().touch(key) {
-            socket.assume_writable();
+            socket.assume_ready();
+            self.read(key);
             self.write(key);
         }
         let connections = self.protocol.connections();

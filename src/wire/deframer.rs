@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::link::{self, Frame, LARGEST_CHUNK, Mark};
 use super::{ChunkHeader, Dialect, Envelope, FrameError};
 
 /// Follows the chunks of a stream without keeping their bodies. [`Inbox`](super::Inbox) adds that.
@@ -20,7 +21,11 @@ use super::{ChunkHeader, Dialect, Envelope, FrameError};
 /// ```
 #[derive(Debug)]
 pub struct Deframer {
-    dialect: Option<Dialect>,
+    /// The stream's first header, and whether that offered or took a link.
+    first: Option<(ChunkHeader, bool)>,
+    checks: Checks,
+    /// The checksum of the current chunk so far, and what it must come to.
+    checksum: Option<(crc32fast::Hasher, u32)>,
     /// The start of a header whose end has not arrived.
     torn_header: Vec<u8>,
     /// The message whose chunk is being read, and how much of that chunk is to come.
@@ -29,6 +34,29 @@ pub struct Deframer {
     /// The acks among those, as ack id and message id.
     unfinished_acks: BTreeSet<(i32, i32)>,
     max_partial: usize,
+}
+
+/// Which chunks must match their checksums.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Checks {
+    None,
+    /// Those that have one.
+    Sealed,
+    /// The same, and on a link all must have one.
+    All,
+}
+
+/// Where a piece stands in its stream.
+#[derive(Clone, Copy)]
+pub(crate) struct Position {
+    /// Bytes of its chunk that are still to come. A chunk is checked before its last piece is given.
+    pub chunk_left: usize,
+    pub is_link: bool,
+}
+
+pub(super) enum Item<'a> {
+    Piece(Piece<'a>),
+    Frame(Option<Frame>),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -65,7 +93,9 @@ impl Deframer {
     /// A deframer that allows `max_partial` messages to be unfinished at once.
     pub fn new(max_partial: usize) -> Self {
         Self {
-            dialect: None,
+            first: None,
+            checks: Checks::None,
+            checksum: None,
             torn_header: Vec::new(),
             current: None,
             between_chunks: BTreeMap::new(),
@@ -76,12 +106,12 @@ impl Deframer {
 
     /// The dialect of the stream, once its first header has arrived.
     pub fn dialect(&self) -> Option<Dialect> {
-        self.dialect
+        self.first.map(|(header, _)| header.dialect)
     }
 
     /// Whether the stream could end here without cutting a message short.
     pub fn is_idle(&self) -> bool {
-        self.current.is_none() && self.torn_header.is_empty() && self.between_chunks.is_empty()
+        self.is_between_chunks() && self.between_chunks.is_empty()
     }
 
     /// Inside a chunk: the id of its message, and how many of its bytes are to come.
@@ -90,22 +120,67 @@ impl Deframer {
     }
 
     /// Takes the next piece off the front of `input`. `None` means that `input` is used up.
+    /// The frames of a [`link`] are passed over, and its chunks are not checked.
     pub fn next_piece<'a>(
         &mut self,
         input: &mut &'a [u8],
     ) -> Result<Option<Piece<'a>>, FrameError> {
+        loop {
+            match self.next_item(input)? {
+                Some(Item::Frame(_)) => {}
+                Some(Item::Piece(piece)) => return Ok(Some(piece)),
+                None => return Ok(None),
+            }
+        }
+    }
+
+    pub(super) fn next_item<'a>(
+        &mut self,
+        input: &mut &'a [u8],
+    ) -> Result<Option<Item<'a>>, FrameError> {
         let (message, left) = match self.current {
             Some(current) => current,
             None => match self.take_header(input)? {
-                Some(header) => (self.message_of(header)?, header.chunk_size),
+                Some((_, Mark::Frame(frame))) => {
+                    if let Some(Frame::Reset { id }) = frame {
+                        self.take_unfinished(id);
+                    }
+                    return Ok(Some(Item::Frame(frame)));
+                }
+                Some((header, _)) => (self.message_of(header)?, header.chunk_size),
                 None => return Ok(None),
             },
         };
         let (data, rest) = input.split_at(left.min(input.len()));
         *input = rest;
+        self.check(data, left)?;
         self.advance(message, left, data.len());
         let piece = Piece { header: message.first, offset: message.received, data };
-        Ok((!data.is_empty() || left == 0).then_some(piece))
+        Ok((!data.is_empty() || left == 0).then_some(Item::Piece(piece)))
+    }
+
+    pub(super) fn with_checks(self, checks: Checks) -> Self {
+        Self { checks, ..self }
+    }
+
+    pub(super) fn first_header(&self) -> Option<(ChunkHeader, bool)> {
+        self.first
+    }
+
+    pub(super) fn is_between_chunks(&self) -> bool {
+        self.current.is_none() && self.torn_header.is_empty()
+    }
+
+    /// `data` is the next part of a chunk that lacked `left` bytes.
+    pub(super) fn check(&mut self, data: &[u8], left: usize) -> Result<(), FrameError> {
+        if let Some((so_far, _)) = &mut self.checksum {
+            so_far.update(data);
+        }
+        match self.checksum.take_if(|_| data.len() == left).map(|(sum, due)| sum.finalize() == due)
+        {
+            Some(false) => Err(FrameError::Damaged),
+            _ => Ok(()),
+        }
     }
 
     /// Passes over up to `count` bytes of the current chunk, which the caller has read elsewhere.
@@ -152,7 +227,10 @@ impl Deframer {
         Some(message)
     }
 
-    fn take_header(&mut self, input: &mut &[u8]) -> Result<Option<ChunkHeader>, FrameError> {
+    fn take_header(
+        &mut self,
+        input: &mut &[u8],
+    ) -> Result<Option<(ChunkHeader, Mark)>, FrameError> {
         let torn = self.torn_header.len();
         let bytes = if torn == 0 {
             *input
@@ -160,17 +238,36 @@ impl Deframer {
             self.torn_header.extend(input.iter().take(ChunkHeader::MAX_LEN));
             &self.torn_header
         };
-        let Some(header) = ChunkHeader::decode(bytes, self.dialect)? else {
+        let Some(mut header) = ChunkHeader::decode(bytes, self.dialect())? else {
             if torn == 0 {
                 self.torn_header.extend_from_slice(input);
             }
             *input = &[];
             return Ok(None);
         };
+        let mut mark = Mark::None;
+        if header.dialect == Dialect::V1_1 {
+            mark = link::mark_of(&bytes[..header.encoded_len()])?;
+            header.envelope.security |= link::is_sealed_login(bytes);
+        }
         *input = &input[header.encoded_len() - torn..];
         self.torn_header.clear();
-        self.dialect = Some(header.dialect);
-        Ok(Some(header))
+        let &mut (_, is_link) = self.first.get_or_insert((header, mark != Mark::None));
+        if is_link && self.checks == Checks::All {
+            if mark == Mark::None {
+                return Err(FrameError::Damaged);
+            } else if header.chunk_size > LARGEST_CHUNK {
+                let (total, chunk) = (header.total_size as i32, header.chunk_size as i32);
+                return Err(FrameError::Sizes { total, chunk });
+            }
+        }
+        self.checksum = match mark {
+            Mark::Sealed(due) if self.checks != Checks::None => {
+                Some((crc32fast::Hasher::new(), due))
+            }
+            _ => None,
+        };
+        Ok(Some((header, mark)))
     }
 
     fn message_of(&mut self, header: ChunkHeader) -> Result<Unfinished, FrameError> {

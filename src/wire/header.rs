@@ -104,6 +104,8 @@ pub enum FrameError {
     Overrun { id: i32, chunk: usize, missing: usize },
     #[error("more than {0} messages are unfinished at once")]
     TooManyPartial(usize),
+    #[error("a checksum differs: the bytes were damaged on the way")]
+    Damaged,
 }
 
 impl ChunkHeader {

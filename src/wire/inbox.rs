@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{ChunkHeader, FrameError, Piece, Reassembler};
+use super::{Checks, ChunkHeader, FrameError, Piece, Reassembler};
 
 /// A whole message.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,8 +15,15 @@ pub struct Message {
 
 /// Turns one connection's byte stream into messages, however it is split and interleaved.
 /// Memory grows with the bytes received, never with the sizes that headers claim.
-#[derive(Debug, Default)]
+/// A chunk that has a checksum must match it.
+#[derive(Debug)]
 pub struct Inbox(Reassembler<Vec<u8>>);
+
+impl Default for Inbox {
+    fn default() -> Self {
+        Self(Reassembler::default().with_checks(Checks::Sealed))
+    }
+}
 
 impl Inbox {
     /// An inbox at the start of a stream in either dialect.

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
+use super::link::{self, Frame, INITIAL_WINDOW};
 use super::{ChunkHeader, Dialect, Envelope, MAX_MESSAGE_SIZE};
 use crate::buffer::SendQueue;
 
@@ -18,6 +19,22 @@ const CHUNK_SIZE: usize = 256 << 10;
 /// A streamed body is asked for more when it has less than this at hand.
 const LOW_WATER: usize = 512 << 10;
 
+/// A streamed body is asked for more only while its window has this much room for it.
+const WINDOW_FOR_SUPPLY: usize = INITIAL_WINDOW / 4 * 3;
+/// On a link, a long request starts with a chunk this short, which its handler can look at.
+const PREVIEW_CHUNK: usize = 4096;
+/// Only a peer that has stopped reading lets this many frames gather.
+const MOST_FRAMES: usize = 1 << 16;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Framing {
+    Plain,
+    /// Chunks are sealed, which a peer that knows no link ignores.
+    Offered,
+    /// Frames are sent too, and windows are kept.
+    Linked,
+}
+
 /// The messages waiting for one connection.
 ///
 /// They take turns chunk by chunk, so a small message passes a large one. Only a few messages of
@@ -26,7 +43,9 @@ const LOW_WATER: usize = 512 << 10;
 pub struct Outbox {
     dialect: Dialect,
     sender: SocketAddr,
+    framing: Framing,
     staged: SendQueue,
+    frames: Vec<Frame>,
     handshakes: VecDeque<Outgoing>,
     /// Messages that go as one chunk.
     short: VecDeque<Outgoing>,
@@ -45,6 +64,7 @@ pub struct Outbox {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct QueuedAcks {
     pub count: usize,
+    /// Apart from those of acks that go at the pace of their sinks.
     pub bytes: usize,
     /// The sum of the weights that they were queued with.
     pub weight: usize,
@@ -69,13 +89,18 @@ struct Outgoing {
     ready_len: usize,
     /// `None` if no message waits for this one.
     class: Option<Class>,
+    /// How far the receiver has let it be sent, once it has said so.
+    limit: Option<usize>,
+    /// Whether it has had to wait for its receiver's sink. Others then no longer wait for it.
+    is_paced: bool,
+    has_moved: bool,
 }
 
 impl QueuedAcks {
     /// Counts `bytes` of `message`, and the message itself if they are its last.
     fn add(&mut self, message: &Outgoing, bytes: usize) {
         if message.envelope.is_ack() {
-            self.bytes += bytes;
+            self.bytes += if message.is_paced { 0 } else { bytes };
             if bytes == message.unsent {
                 self.count += 1;
                 self.weight += message.weight;
@@ -100,9 +125,30 @@ impl Outgoing {
         self.ready = parts;
     }
 
+    fn window(&self, framing: Framing) -> usize {
+        let limit = self.limit.unwrap_or(INITIAL_WINDOW);
+        if framing == Framing::Linked {
+            limit.saturating_sub(self.size - self.unsent)
+        } else {
+            usize::MAX
+        }
+    }
+
     /// A chunk is stretched a little rather than leave a tail that would need a turn of its own.
-    fn next_chunk_size(&self) -> usize {
-        if self.ready_len <= CHUNK_SIZE + CHUNK_SIZE / 8 { self.ready_len } else { CHUNK_SIZE }
+    fn next_chunk_size(&self, framing: Framing) -> usize {
+        let is_preview =
+            self.unsent == self.size && self.size > link::LARGEST_CHUNK && !self.envelope.is_ack();
+        let most = match self.ready_len {
+            _ if is_preview && framing != Framing::Plain => PREVIEW_CHUNK,
+            ready if ready <= CHUNK_SIZE + CHUNK_SIZE / 8 => ready,
+            _ => CHUNK_SIZE,
+        };
+        most.min(self.ready_len).min(self.window(framing))
+    }
+
+    /// What is read for a message is sent too, so one that waits for its window holds none of it.
+    fn may_be_supplied(&self, framing: Framing) -> bool {
+        self.window(framing) >= self.unsent.min(self.ready_len + WINDOW_FOR_SUPPLY)
     }
 }
 
@@ -112,7 +158,9 @@ impl Outbox {
         Self {
             dialect,
             sender,
+            framing: Framing::Plain,
             staged: SendQueue::default(),
+            frames: Vec::new(),
             handshakes: VecDeque::new(),
             short: VecDeque::new(),
             open: VecDeque::new(),
@@ -132,6 +180,7 @@ impl Outbox {
     /// Whether everything has been written.
     pub fn is_empty(&self) -> bool {
         self.staged.is_empty()
+            && self.frames.is_empty()
             && self.handshakes.is_empty()
             && self.short.is_empty()
             && self.open.is_empty()
@@ -153,8 +202,58 @@ impl Outbox {
 
     /// Whether [`poll_transmit`](Self::poll_transmit) would give anything.
     pub(crate) fn is_ready(&self) -> bool {
-        let has_data = || !self.short.is_empty() || self.open.iter().any(|m| m.ready_len > 0);
-        !self.staged.is_empty() || !self.handshakes.is_empty() || (!self.held && has_data())
+        let has_chunk = |m: &Outgoing| m.next_chunk_size(self.framing) > 0;
+        let has_data = || !self.short.is_empty() || self.open.iter().any(has_chunk);
+        !(self.staged.is_empty() && self.frames.is_empty() && self.handshakes.is_empty())
+            || (!self.held && has_data())
+    }
+
+    pub(crate) fn framing(&self) -> Framing {
+        self.framing
+    }
+
+    pub(crate) fn set_framing(&mut self, framing: Framing) {
+        self.framing = framing;
+    }
+
+    /// A peer that knows no link gets none.
+    pub(crate) fn push_frame(&mut self, frame: Frame) {
+        if self.framing == Framing::Linked && self.frames.len() < MOST_FRAMES {
+            self.frames.push(frame);
+        }
+    }
+
+    pub(crate) fn grant(&mut self, id: i32, limit: usize) {
+        if let Some(position) = self.open.iter().position(|m| m.envelope.id == id) {
+            let message = &mut self.open[position];
+            message.limit = Some(message.limit.unwrap_or(INITIAL_WINDOW).max(limit));
+            self.pace(position);
+        }
+    }
+
+    /// The requests that wait for the socket, their turn or their window, and not for their reader.
+    pub(crate) fn queued_requests(&self) -> impl Iterator<Item = i32> {
+        let open = self.open.iter().filter(|m| m.ready_len > 0 || m.is_paced);
+        let queued = self.waiting.values().flatten().chain(&self.short).chain(open);
+        queued.filter(|m| !m.envelope.is_ack()).map(|m| m.envelope.id)
+    }
+
+    /// Whether any message may come to wait for its window.
+    pub(crate) fn needs_windows(&self) -> bool {
+        self.open.iter().any(|m| m.size > m.limit.unwrap_or(INITIAL_WINDOW))
+    }
+
+    pub(crate) fn has_paced_acks(&self) -> bool {
+        self.open.iter().any(|m| m.is_paced && m.envelope.is_ack())
+    }
+
+    /// The acks that hold bytes, and whose sinks have taken none since the last call.
+    pub(crate) fn idle_acks(&mut self) -> Vec<Envelope> {
+        let paced = self.open.iter_mut().filter(|m| m.is_paced && m.envelope.is_ack());
+        let idle = paced.filter_map(|m| {
+            (!std::mem::take(&mut m.has_moved) && m.ready_len > 0).then_some(m.envelope)
+        });
+        idle.collect()
     }
 
     pub(crate) fn poll_transmit(&mut self) -> Option<&mut SendQueue> {
@@ -175,13 +274,23 @@ impl Outbox {
     ) {
         assert!(size <= MAX_MESSAGE_SIZE, "a message of {size} bytes does not fit in a header");
         let ready = Parts::new();
-        let mut message =
-            Outgoing { envelope, size, weight, unsent: size, ready, ready_len: 0, class: None };
+        let mut message = Outgoing {
+            envelope,
+            size,
+            weight,
+            unsent: size,
+            ready,
+            ready_len: 0,
+            class: None,
+            limit: None,
+            is_paced: false,
+            has_moved: true,
+        };
         message.supply(parts);
         self.acks.add(&message, size);
         if envelope.security {
             self.handshakes.push_back(message);
-        } else if message.next_chunk_size() == size {
+        } else if message.next_chunk_size(Framing::Plain) == size {
             self.short.push_back(message);
         } else {
             let log_size = size.max(CHUNK_SIZE).ilog2() as u8;
@@ -194,7 +303,9 @@ impl Outbox {
 
     /// The streamed messages that should be supplied, in the order of their turns.
     pub(crate) fn running_low(&self) -> impl Iterator<Item = i32> {
-        let is_low = |m: &&Outgoing| !self.held && m.ready_len < m.unsent.min(LOW_WATER);
+        let is_low = |m: &&Outgoing| {
+            !self.held && m.ready_len < m.unsent.min(LOW_WATER) && m.may_be_supplied(self.framing)
+        };
         self.open.iter().filter(is_low).map(|m| m.envelope.id)
     }
 
@@ -213,7 +324,7 @@ impl Outbox {
         }
     }
 
-    /// Gives up a streamed message. Returns whether part of it has gone out.
+    /// Gives up a long message. Returns whether the peer holds part of it, and cannot be told to drop that.
     pub(crate) fn abandon(&mut self, id: i32) -> bool {
         let position = self.open.iter().position(|m| m.envelope.id == id);
         let Some(message) = position.and_then(|at| self.open.remove(at)) else { return false };
@@ -221,13 +332,22 @@ impl Outbox {
         rest.add(&message, message.unsent);
         self.acks.subtract(rest);
         message.class.inspect(|&class| self.open_next(class));
-        message.unsent < message.size
+        let has_begun = message.unsent < message.size;
+        if has_begun {
+            self.push_frame(Frame::Reset { id });
+        }
+        has_begun && self.framing != Framing::Linked
     }
 
-    /// Withdraws the requests that are `unwanted` and have not had a turn yet.
+    /// Withdraws the requests that are `unwanted`. Only on a link can one that has had a turn be.
     pub(crate) fn withdraw_requests(&mut self, mut unwanted: impl FnMut(i32) -> bool) {
         for queue in self.waiting.values_mut().chain([&mut self.short]) {
             queue.retain(|m| m.envelope.is_ack() || !unwanted(m.envelope.id));
+        }
+        let open =
+            self.open.iter().filter(|m| self.framing == Framing::Linked && !m.envelope.is_ack());
+        for id in open.map(|m| m.envelope.id).filter(|&id| unwanted(id)).collect::<Vec<_>>() {
+            self.abandon(id);
         }
     }
 
@@ -260,7 +380,12 @@ impl Outbox {
     pub(crate) fn trim(&mut self) {
         if self.is_empty() {
             let advanced = std::mem::take(&mut self.advanced);
-            *self = Self { held: self.held, advanced, ..Self::new(self.dialect, self.sender) };
+            *self = Self {
+                held: self.held,
+                framing: self.framing,
+                advanced,
+                ..Self::new(self.dialect, self.sender)
+            };
         }
     }
 
@@ -271,8 +396,11 @@ impl Outbox {
         }
     }
 
-    /// One round: the login, a write's worth of short messages, and two chunks' worth of the others.
+    /// One round: the frames, the login, a write's worth of short messages, and two chunks' worth of the others.
     fn stage(&mut self) {
+        for frame in self.frames.drain(..) {
+            self.staged.push(frame.encode(self.sender).into());
+        }
         while let Some(mut message) = self.handshakes.pop_front() {
             self.stage_chunk(message.size, &mut message);
         }
@@ -285,7 +413,9 @@ impl Outbox {
             self.stage_chunk(message.size, &mut message);
         }
         let enough = self.staged.len() + 2 * CHUNK_SIZE;
-        while let Some(position) = self.open.iter().position(|m| m.ready_len > 0) {
+        while let Some(position) =
+            self.open.iter().position(|m| m.next_chunk_size(self.framing) > 0)
+        {
             self.stage_turn_of(position);
             if self.staged.len() >= enough || self.staged.is_full() {
                 break;
@@ -295,26 +425,50 @@ impl Outbox {
 
     fn stage_turn_of(&mut self, position: usize) {
         let Some(mut message) = self.open.remove(position) else { return };
-        self.stage_chunk(message.next_chunk_size(), &mut message);
+        self.stage_chunk(message.next_chunk_size(self.framing), &mut message);
+        message.has_moved = true;
         if !message.envelope.is_ack() {
             self.advanced.push(message.envelope.id);
         }
         if message.unsent > 0 {
             self.open.push_back(message);
+            self.pace(self.open.len() - 1);
         } else if let Some(class) = message.class {
             self.open_next(class);
         }
     }
 
+    /// Lets others pass an open message, if its receiver's sink is what it now waits for.
+    fn pace(&mut self, position: usize) {
+        let (framing, message) = (self.framing, &mut self.open[position]);
+        let is_blocked = message.next_chunk_size(framing) == 0 && !message.may_be_supplied(framing);
+        if is_blocked && message.limit.is_some() && !std::mem::replace(&mut message.is_paced, true)
+        {
+            self.acks.bytes -= if message.envelope.is_ack() { message.unsent } else { 0 };
+            message.class.take().inspect(|&class| self.open_next(class));
+        }
+    }
+
     fn stage_chunk(&mut self, chunk_size: usize, message: &mut Outgoing) {
+        let Outgoing { envelope, size: total_size, .. } = *message;
         let header = ChunkHeader {
             dialect: self.dialect,
-            envelope: message.envelope,
-            total_size: message.size,
+            envelope,
+            total_size,
             chunk_size,
             sender: self.sender,
         };
-        self.staged.push_with(|bytes| header.encode(bytes));
+        self.staged.push_with(|bytes| {
+            let start = bytes.len();
+            header.encode(bytes);
+            match self.framing {
+                Framing::Plain => {}
+                Framing::Offered if envelope.security => {
+                    link::offer_with_login(&mut bytes[start..]);
+                }
+                _ => link::seal(&mut bytes[start..], checksum_of(&message.ready, chunk_size)),
+            }
+        });
         let mut wanted = chunk_size;
         while wanted > 0
             && let Some(mut part) = message.ready.pop()
@@ -329,4 +483,18 @@ impl Outbox {
         message.ready_len -= chunk_size;
         message.unsent -= chunk_size;
     }
+}
+
+/// Of the first `count` bytes of `parts`, which come last part first.
+fn checksum_of(parts: &[Bytes], mut count: usize) -> u32 {
+    let mut checksum = crc32fast::Hasher::new();
+    for part in parts.iter().rev() {
+        let bytes = &part[..part.len().min(count)];
+        checksum.update(bytes);
+        count -= bytes.len();
+        if count == 0 {
+            break;
+        }
+    }
+    checksum.finalize()
 }

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::{Deframer, Dialect, FrameError, Piece};
+use super::deframer::Item;
+use super::link::Frame;
+use super::{Checks, ChunkHeader, Deframer, Dialect, FrameError, Piece, Position};
 
 /// A [`Deframer`] that keeps a `T` for each unfinished message, such as a buffer or a parser.
 ///
-/// A `T` is dropped when its message ends, or when its sender gives an ack up for an error ack.
+/// A `T` is dropped when its message ends, or when its sender gives that message up.
 ///
 /// ```
 /// use blockwire::wire::{Dialect, Envelope, Outbox, Reassembler};
@@ -50,7 +52,26 @@ impl<T> Reassembler<T> {
         input: &mut &[u8],
         take: impl FnOnce(Piece<'_>, &mut Option<T>) -> R,
     ) -> Result<Option<R>, FrameError> {
-        let Some(piece) = self.deframer.next_piece(input)? else { return Ok(None) };
+        self.receive_on_link(input, |_| {}, |piece, _, kept| take(piece, kept))
+    }
+
+    /// The same for the node, which also hears of the frames that come first.
+    pub(crate) fn receive_on_link<R>(
+        &mut self,
+        input: &mut &[u8],
+        mut take_frame: impl FnMut(Frame),
+        take: impl FnOnce(Piece<'_>, Position, &mut Option<T>) -> R,
+    ) -> Result<Option<R>, FrameError> {
+        let piece = loop {
+            match self.deframer.next_item(input)? {
+                None => return Ok(None),
+                Some(Item::Piece(piece)) => break piece,
+                Some(Item::Frame(Some(Frame::Reset { id }))) => _ = self.unfinished.remove(&id),
+                Some(Item::Frame(frame)) => frame.into_iter().for_each(&mut take_frame),
+            }
+        };
+        let chunk_left = self.current_chunk().map_or(0, |(_, left)| left);
+        let position = Position { chunk_left, is_link: self.is_link() };
         let envelope = piece.header.envelope;
         if envelope.error
             && let Some(abandoned) = self.deframer.abandon_replaced_by(envelope)
@@ -58,13 +79,48 @@ impl<T> Reassembler<T> {
             self.unfinished.remove(&abandoned);
         }
         let mut kept = self.unfinished.remove(&envelope.id);
-        let result = take(piece, &mut kept);
+        let result = take(piece, position, &mut kept);
         if let Some(kept) = kept
             && !piece.is_last()
         {
             self.unfinished.insert(envelope.id, kept);
         }
         Ok(Some(result))
+    }
+
+    pub(crate) fn with_checks(self, checks: Checks) -> Self {
+        Self { deframer: self.deframer.with_checks(checks), ..self }
+    }
+
+    pub(crate) fn first_header(&self) -> Option<ChunkHeader> {
+        self.deframer.first_header().map(|(header, _)| header)
+    }
+
+    /// Whether the stream's first header offered or took a [link](super::link).
+    pub fn is_link(&self) -> bool {
+        self.deframer.first_header().is_some_and(|(_, is_link)| is_link)
+    }
+
+    /// Whether the next byte starts a header.
+    pub fn is_between_chunks(&self) -> bool {
+        self.deframer.is_between_chunks()
+    }
+
+    /// Checks the next bytes of the current chunk, which `find` gives from what is kept for its
+    /// message, and then has `take` count them as that message's.
+    pub(crate) fn receive_in_place(
+        &mut self,
+        find: impl FnOnce(&mut T) -> &[u8],
+        take: impl FnOnce(i32, &mut T),
+    ) -> Result<(), FrameError> {
+        let Some((id, left)) = self.current_chunk() else { return Ok(()) };
+        let Some(kept) = self.unfinished.get_mut(&id) else { return Ok(()) };
+        let bytes = find(kept);
+        let count = bytes.len();
+        self.deframer.check(bytes, left)?;
+        take(id, kept);
+        self.skip(count);
+        Ok(())
     }
 
     /// Passes over up to `count` bytes of the current chunk, which the caller has read elsewhere.

@@ -41,7 +41,7 @@ fn a_recording_holds_the_logins() {
     let secret = tempfile::NamedTempFile::new().unwrap();
     fs::write(&secret, "another secret").unwrap();
     let recorded = record(&recording("1.5-sasl"), &["--secret-file", text(secret.path())]);
-    decode(&recorded, &[]).prints("login: 8").prints("got rdd_1_0 100 B");
+    decode(&recorded, &[]).prints("login: 4").prints("got rdd_1_0 100 B");
 }
 
 #[test]

@@ -189,5 +189,5 @@ fn a_writer_that_fails_fails_its_get_alone() {
         assert!(matches!(get.wait(), Err(Error::Net(NetError::Sink(_)))));
         assert!(asker.client().get(server.id(), &block).unwrap().unwrap() == noise(1, size));
     }
-    assert_eq!(asker.connection_manager().stats().connections_accepted, 1);
+    assert_eq!(asker.connection_manager().stats().connections_dialled, 1);
 }

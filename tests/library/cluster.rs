@@ -131,7 +131,7 @@ fn a_dead_peer_is_replaced_and_then_avoided() {
     let [a, b] = cluster.nodes();
     (0..30).for_each(|n| assert_eq!(a.put(&BlockId::rdd(0, n), "x", TWICE).unwrap().copies, 2));
     assert_eq!(b.list().len(), 30);
-    assert!(a.connection_manager().stats().connections_dialled <= 2);
+    assert!(a.connection_manager().stats().connections_dialled <= 3);
 }
 
 #[test]

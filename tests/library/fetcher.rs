@@ -101,8 +101,11 @@ fn bytes_are_released_when_the_consumer_takes_them_and_dropping_cancels_the_rest
     };
     assert_eq!(requests_after_serving(3), 0);
     fetcher.next().unwrap().1.unwrap();
+    let request = peer.receive();
     drop(fetcher);
-    assert_eq!(requests_after_serving(1), 0);
+    assert_eq!(reducer.connection_manager().stats().pending_requests, 0);
+    peer.ack(&request, b"");
+    assert!(peer.call(reducer.id(), b"").body.is_empty());
 }
 
 #[test]

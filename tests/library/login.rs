@@ -111,6 +111,7 @@ fn a_connection_gets_a_few_kilobytes_and_a_short_time_to_log_in() {
 fn a_return_connection_may_stay_logged_out_while_our_request_is_pending() {
     let client = connections(|config| {
         (config.secret, config.login_timeout) = (Secret::new("s").ok(), Duration::from_millis(300));
+        config.dialect = blockwire::Dialect::V1_0;
     });
     let server = connections(with_secret("s"));
     let (started, has_started) = bounded(1);

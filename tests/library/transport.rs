@@ -190,7 +190,7 @@ fn an_ack_that_fails_midway_is_abandoned_for_an_error_ack_and_freed() {
     }
     let stats = client.stats();
     assert!(stats.bytes_received > 4 << 20);
-    assert_eq!((stats.partial_messages, stats.connections_accepted), (0, 1));
+    assert_eq!((stats.partial_messages, stats.connections_dialled), (0, 1));
 }
 
 #[test]

@@ -12,12 +12,13 @@ use super::get::Get;
 use super::get_streamed::StreamedGet;
 use super::put::{Put, PutReceipt};
 use super::retry::{Exchange, Patience, Retrying};
+use super::stream::{BlockStream, Channel};
 use crate::block::{BlockId, BlockSelector, StorageLevel};
 use crate::manager::failover::Failover;
 use crate::manager::protocol::NodeCall;
 use crate::manager::{Error, NodeStatus};
 use crate::master::BlockManagerMaster;
-use crate::net::{Body, ConnectionManagerId, MessageSender, Promise, Resolver};
+use crate::net::{Body, CancelOnDrop, ConnectionManagerId, MessageSender, Promise, Resolver};
 
 /// Enough for a replica, and a repair from that replica. Puts that keep coming cannot prolong it.
 const REMOVAL_ROUNDS: usize = 3;
@@ -226,6 +227,15 @@ impl BlockClient {
         promise
     }
 
+    /// A block from the first of `holders` that delivers it, as a stream that the caller pulls.
+    pub fn stream(&self, holders: Vec<ConnectionManagerId>, id: &BlockId) -> BlockStream {
+        let ((client, cancel), channel) = (self.clone().cancellable(), Arc::<Channel>::default());
+        let (writers, ending, name) = (Arc::clone(&channel), Arc::clone(&channel), id.clone());
+        let whole = client.get_streamed_async(holders, id, move || writers.begin_attempt());
+        whole.then(move |outcome| ending.end(name, outcome));
+        BlockStream::new(channel, cancel)
+    }
+
     /// Removes blocks from `peer`, and says how many it had.
     pub fn remove_async(
         &self,
@@ -295,6 +305,11 @@ impl BlockClient {
     /// The same client for work that earlier work bounds, and that may be sent from the loop.
     pub(in crate::manager) fn for_follow_ups(self) -> Self {
         Self { sender: self.sender.for_follow_ups(), ..self }
+    }
+
+    pub(in crate::manager) fn cancellable(self) -> (Self, CancelOnDrop) {
+        let (sender, cancel) = self.sender.cancellable();
+        (Self { sender, ..self }, cancel)
     }
 
     fn begin<T, X: Exchange>(

@@ -7,7 +7,9 @@ mod get;
 mod get_streamed;
 mod put;
 mod retry;
+mod stream;
 
 pub(super) use batch::BatchResults;
 pub use block_client::BlockClient;
 pub use put::PutReceipt;
+pub use stream::BlockStream;

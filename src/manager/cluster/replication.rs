@@ -66,8 +66,9 @@ impl Replicator {
         sender: &MessageSender,
         timeout: Duration,
     ) -> Arc<Self> {
+        // One new connection gets past a firewall that has forgotten the last.
         let client =
-            BlockClient::new(sender.clone().with_ack_timeout(timeout)).with_retries(0, timeout / 2);
+            BlockClient::new(sender.clone().with_ack_timeout(timeout)).with_retries(1, timeout / 2);
         Arc::new(Self { peers, reporter, client, timeout, replications: Mutex::default() })
     }
 

@@ -18,10 +18,10 @@ use super::failover::Failover;
 use super::node::Node;
 use super::{BlockClient, Error};
 use crate::block::BlockId;
-use crate::net::{ConnectionManagerId, Promise};
+use crate::net::{CancelOnDrop, ConnectionManagerId, Promise};
 
 /// Yields exactly one result for each block, in the order of arrival. It is an iterator, and
-/// [`into_stream`](Self::into_stream) suits asynchronous code. Dropping it cancels what has not been asked for.
+/// [`into_stream`](Self::into_stream) suits asynchronous code. Dropping it stops its transfers.
 ///
 /// ```
 /// use blockwire::{BlockId, BlockManager, StorageLevel};
@@ -35,7 +35,7 @@ use crate::net::{ConnectionManagerId, Promise};
 /// }
 /// # Ok::<(), blockwire::Error>(())
 /// ```
-pub struct Fetcher(Arc<Fetch>);
+pub struct Fetcher(Arc<Fetch>, #[allow(dead_code, reason = "it is only dropped")] CancelOnDrop);
 
 type Fetched = (BlockId, Result<Bytes, Error>);
 
@@ -72,6 +72,7 @@ impl Fetcher {
         }
         schedule.shuffle_turns();
         let state = Mutex::new(State { schedule, arrived: VecDeque::new(), untaken, waker: None });
+        let (client, cancel) = client.cancellable();
         let fetch = Arc::new(Fetch {
             node,
             client: client.for_follow_ups(),
@@ -80,7 +81,7 @@ impl Fetcher {
             arrival: Condvar::new(),
         });
         fetch.send_what_fits(fetch.state.lock());
-        Self(fetch)
+        Self(fetch, cancel)
     }
 
     /// The same results, to await.
@@ -136,7 +137,7 @@ impl futures_core::Stream for FetchStream {
     type Item = (BlockId, Result<Bytes, Error>);
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Fetched>> {
-        let Fetcher(fetch) = &self.0;
+        let Fetcher(fetch, _) = &self.0;
         let mut state = fetch.state.lock();
         if state.must_wait() {
             state.waker = Some(context.waker().clone());

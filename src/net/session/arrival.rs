@@ -13,8 +13,11 @@ use crate::net::calls::Calls;
 use crate::net::command::AckTarget;
 use crate::net::context::{Context, MESSAGE_OVERHEAD, Nudge};
 use crate::net::identity::Identity;
+use crate::net::route::Route;
 use crate::net::spooler::Spooler;
 use crate::net::{ConnectionManagerId, NetError, Refusal, Spool};
+use crate::reactor::Key;
+use crate::wire::link::{Frame, INITIAL_WINDOW};
 use crate::wire::{ChunkHeader, Dialect, Envelope};
 
 /// What following an unfinished message costs, even while its bytes are being discarded.
@@ -24,8 +27,10 @@ const PREVIEW_SIZE: usize = 4096;
 const LARGEST_LOGIN_STEP: usize = 1024;
 /// Less than this at a time is a trickle, not progress.
 const STRIDE: usize = 32 << 10;
-/// With this many pieces queued for an ack's sink, we stop reading.
-const PIECES_PER_SINK: usize = 4;
+/// How much may be on its way to one sink. It is above what the kernel lets a connection have in flight.
+const WINDOW: usize = 8 << 20;
+/// The windows of one connection shrink towards their least so as to stay within this.
+const ALL_WINDOWS: usize = 32 << 20;
 
 /// What reading has brought, for the endpoint to act on in order.
 pub(in crate::net) enum Arrived {
@@ -48,6 +53,7 @@ type OpenSpool<'a> = &'a dyn Fn(&[u8], usize) -> Result<Option<Spooler<dyn Spool
 /// What the endpoint lends to a connection for one read.
 pub(in crate::net) struct Intake<'a> {
     pub now: Instant,
+    pub key: Key,
     pub calls: &'a mut Calls,
     pub open_spool: OpenSpool<'a>,
     pub arrived: &'a mut Vec<Arrived>,
@@ -58,6 +64,8 @@ pub(super) struct Source<'a> {
     pub context: &'a Context,
     pub from: Identity,
     pub is_logged_in: bool,
+    pub route: Route,
+    pub is_link: bool,
     /// Its unfinished messages, and its pieces that are queued for spools.
     pub arriving: &'a Account,
     pub spooled: &'a Account,
@@ -82,6 +90,9 @@ pub(super) struct Arrival {
     began: Instant,
     progress: Progress,
     missing_at_progress: usize,
+    /// On a link: how far its sender has been told that it may send, and whether it has been told to stop.
+    granted: usize,
+    is_stopped: bool,
     charge: Permit,
     _followed: Permit,
 }
@@ -187,16 +198,29 @@ impl Arrival {
             began: intake.now,
             progress: Progress::new(intake.now, budget),
             missing_at_progress: header.total_size,
+            granted: 0,
+            is_stopped: false,
             charge: source.arriving.take(0),
             _followed: budget.partial_messages.take(PARTIAL_MESSAGE_OVERHEAD),
         };
         if let Some(purpose) = Purpose::of(header, source, intake) {
-            arrival.aim(purpose, source.context);
+            arrival.aim(purpose, source);
         }
         arrival
     }
 
-    pub fn push(&mut self, mut data: &[u8], source: &Source<'_>, intake: &mut Intake<'_>) {
+    pub fn push(
+        &mut self,
+        mut data: &[u8],
+        chunk_left: usize,
+        source: &Source<'_>,
+        intake: &mut Intake<'_>,
+    ) {
+        if let Some((buffer, purpose)) = &mut self.target
+            && buffer.size() == 0
+        {
+            *buffer = buffer_for(purpose, data.len() + chunk_left, source.context);
+        }
         while !data.is_empty()
             && let Some((buffer, _)) = &mut self.target
         {
@@ -233,8 +257,40 @@ impl Arrival {
         matches!(self.target, Some((_, Purpose::RequestPiece(_))))
     }
 
+    /// The bytes that wait for its sink, if it has one.
+    pub fn queued_bytes(&self) -> Option<usize> {
+        match &self.target {
+            Some((_, Purpose::RequestPiece(spooler))) => Some(spooler.queued_bytes()),
+            Some((_, Purpose::AckPiece(spooler))) => Some(spooler.queued_bytes()),
+            _ => None,
+        }
+    }
+
+    /// Whether more than any window has gathered, so that only not reading can help.
     pub fn is_ack_sink_behind(&self) -> bool {
-        matches!(&self.target, Some((_, Purpose::AckPiece(spooler))) if spooler.queued_pieces() >= PIECES_PER_SINK)
+        self.ack_id().is_some() && self.queued_bytes() > Some(WINDOW)
+    }
+
+    /// What to tell its sender, given how many messages its connection has unfinished.
+    pub fn poll_frame(&mut self, unfinished: usize, context: &Context) -> Option<Frame> {
+        let (id, size) = (self.header.envelope.id, self.header.total_size);
+        let most =
+            if self.ack_id().is_some() { WINDOW } else { context.backlog_per_peer() / 4 * 3 };
+        let window = (ALL_WINDOWS / unfinished).min(most).max(INITIAL_WINDOW);
+        let limit = match (&self.target, self.queued_bytes()) {
+            (None, _) => {
+                return (!std::mem::replace(&mut self.is_stopped, true))
+                    .then_some(Frame::Stop { id });
+            }
+            (Some((_, Purpose::Preview)), _) => return None,
+            (_, Some(queued)) => size.min(size - self.missing - queued + window),
+            (_, None) => size,
+        };
+        let is_news = limit >= size.min(self.granted + window / 8) && self.granted < size;
+        (is_news && size > INITIAL_WINDOW).then(|| {
+            self.granted = limit;
+            Frame::Window { id, limit }
+        })
     }
 
     pub fn progress_mut(&mut self) -> &mut Progress {
@@ -283,17 +339,22 @@ impl Arrival {
         })
     }
 
-    fn aim(&mut self, purpose: Purpose, context: &Context) {
-        let requests = &context.budget.requests;
+    fn aim(&mut self, purpose: Purpose, source: &Source<'_>) {
         let size = match purpose {
+            // Nothing is passed on unchecked, so each chunk is a piece, whose size is not known yet.
+            Purpose::Preview | Purpose::RequestPiece(_) | Purpose::AckPiece(_)
+                if source.is_link =>
+            {
+                0
+            }
             Purpose::Preview => PREVIEW_SIZE,
-            Purpose::RequestPiece(_) => self.missing.min(piece_size(requests)),
+            Purpose::RequestPiece(_) => {
+                self.missing.min(piece_size(&source.context.budget.requests))
+            }
             Purpose::AckPiece(_) => self.missing.min(PIECE_SIZE),
             _ => self.header.total_size,
         };
-        // A reused buffer is resident before it is filled, which the budget cannot always afford.
-        let may_reuse = !(purpose.is_charged() && requests.is_half_full());
-        self.target = Some((context.pool.take(size, may_reuse), purpose));
+        self.target = Some((buffer_for(&purpose, size, source.context), purpose));
     }
 
     /// `count` more bytes are in the buffer.
@@ -331,7 +392,10 @@ impl Arrival {
         };
         let pushed = match &purpose {
             Purpose::Preview => {
-                return match (intake.open_spool)(&bytes, self.header.total_size) {
+                return match (intake.open_spool)(
+                    &bytes[..bytes.len().min(PREVIEW_SIZE)],
+                    self.header.total_size,
+                ) {
                     Ok(Some(spooler)) => {
                         self.pass_on(bytes, Purpose::RequestPiece(spooler), source, intake);
                     }
@@ -350,14 +414,14 @@ impl Arrival {
             _ => return intake.arrived.push(purpose.finish(envelope, bytes)),
         };
         match pushed {
-            Ok(()) => self.aim(purpose, source.context),
+            Ok(()) => self.aim(purpose, source),
             Err(refused) => intake.arrived.push(refused),
         }
     }
 
     fn keep_whole(&mut self, mut preview: &[u8], source: &Source<'_>, intake: &mut Intake<'_>) {
         if let Some(purpose) = Purpose::Request.within_limit(self.header, source, intake) {
-            self.aim(purpose, source.context);
+            self.aim(purpose, source);
         }
         if let Some((buffer, _)) = &mut self.target {
             buffer.fill_from(&mut preview);
@@ -365,9 +429,14 @@ impl Arrival {
     }
 }
 
+fn buffer_for(purpose: &Purpose, size: usize, context: &Context) -> Buffer {
+    // A reused buffer is resident before it is filled, which the budget cannot always afford.
+    context.pool.take(size, !(purpose.is_charged() && context.budget.requests.is_half_full()))
+}
+
 /// A piece that counts in `account` until it has been written, and then has reading go on.
 fn queued(bytes: Bytes, account: Option<&Account>, source: &Source<'_>) -> Bytes {
-    struct Queued(Bytes, Nudge, ConnectionManagerId);
+    struct Queued(Bytes, Nudge, Route);
 
     impl AsRef<[u8]> for Queued {
         fn as_ref(&self) -> &[u8] {
@@ -384,8 +453,8 @@ fn queued(bytes: Bytes, account: Option<&Account>, source: &Source<'_>) -> Bytes
     }
 
     let bytes = match account {
-        Some(account) => account.take(bytes.len()).attach_to(bytes),
+        Some(account) => account.take(bytes.len() + MESSAGE_OVERHEAD).attach_to(bytes),
         None => bytes,
     };
-    Bytes::from_owner(Queued(bytes, source.context.nudge.clone(), source.from.peer))
+    Bytes::from_owner(Queued(bytes, source.context.nudge.clone(), source.route))
 }

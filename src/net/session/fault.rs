@@ -11,11 +11,17 @@ pub(in crate::net) enum Fault {
     Peer(io::Error),
     /// We chose to close it, for this reason.
     Ours(&'static str),
+    /// The peer has answered no ping for this long.
+    Silent(Duration),
 }
 
 impl Fault {
     pub fn peer(cause: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
         Self::Peer(io::Error::new(ErrorKind::InvalidData, cause))
+    }
+
+    pub fn another_protocol() -> Self {
+        Self::peer("it wrote back on our socket, so it speaks another protocol")
     }
 
     pub fn stalled(limit: Duration) -> Self {
@@ -27,6 +33,9 @@ impl From<Fault> for io::Error {
     fn from(fault: Fault) -> Self {
         match fault {
             Fault::Network(cause) | Fault::Peer(cause) => cause,
+            Fault::Silent(limit) => {
+                Self::new(ErrorKind::TimedOut, format!("it has been silent for {limit:?}"))
+            }
             Fault::Ours(reason) => Self::other(format!("we closed it, because {reason}")),
         }
     }

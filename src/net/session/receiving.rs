@@ -1,4 +1,4 @@
-//! A connection that a peer dialled. It carries that peer's requests and acks.
+//! The direction of a connection that we read: one peer's requests and acks.
 
 use std::io;
 use std::rc::Rc;
@@ -9,13 +9,15 @@ use log::warn;
 use super::arrival::{Arrival, Arrived, Holding, Intake, Source, take_whole};
 use super::fault::Fault;
 use super::login::ServerLogin;
-use super::progress::{Progress, STALL_UNDER_SHORTAGE};
-use crate::budget::{Account, Permit};
+use super::progress::STALL_UNDER_SHORTAGE;
+use crate::budget::Account;
 use crate::net::context::Context;
 use crate::net::identity::Identity;
+use crate::net::route::Route;
 use crate::reactor::{Link, later};
+use crate::wire::link::Frame;
 use crate::wire::sasl::{SaslError, Secret, Step};
-use crate::wire::{Piece, Reassembler};
+use crate::wire::{Checks, ChunkHeader, FrameError, Piece, Position, Reassembler};
 
 /// From this size on, a chunk is read straight into its body.
 const LARGE_CHUNK: usize = 16 << 10;
@@ -27,10 +29,13 @@ const TIME_AFTER_EARLY_DATA: Duration = Duration::from_secs(1);
 pub(in crate::net) struct ReceivingConnection {
     context: Rc<Context>,
     link: Link,
+    is_dialled: bool,
     /// Known from the first header on.
     identity: Option<Identity>,
     login: ServerLogin,
     messages: Reassembler<Arrival>,
+    /// The frames of the last read, for the other direction to act on.
+    frames: Vec<Frame>,
     /// Its unfinished messages, and its pieces that are queued for spools.
     arriving: Account,
     spooled: Account,
@@ -44,18 +49,20 @@ pub(in crate::net) struct ReceivingConnection {
     check_spools_at: Option<Instant>,
     /// Set once acks for this peer were lost. Closing this connection is how it finds out.
     close_at: Option<Instant>,
-    _overhead: Permit,
 }
 
 impl ReceivingConnection {
-    pub fn new(context: Rc<Context>, link: Link, overhead: Permit, now: Instant) -> Self {
+    pub fn accepted(context: Rc<Context>, link: Link, now: Instant) -> Self {
         let Context { config, budget, held, .. } = &*context;
         let share = config.limits.transit_bytes_per_connection.min(budget.requests.limit());
         Self {
             link,
+            is_dialled: false,
+            frames: Vec::new(),
             identity: None,
             login: ServerLogin::new(config.secret.is_some()),
-            messages: Reassembler::new(config.limits.partial_messages_per_connection),
+            messages: Reassembler::new(config.limits.partial_messages_per_connection)
+                .with_checks(if config.knows_links { Checks::All } else { Checks::None }),
             arriving: budget.requests.subaccount(share),
             spooled: held.subaccount(context.backlog_per_peer()),
             lagging_ack: None,
@@ -65,9 +72,41 @@ impl ReceivingConnection {
             log_in_by: later(now, config.login_timeout),
             check_spools_at: None,
             close_at: None,
-            _overhead: overhead,
+
             context,
         }
+    }
+
+    /// The way back on a connection that we have dialled, with an offer.
+    pub fn on_dialled(context: Rc<Context>, link: Link, now: Instant) -> Self {
+        Self { is_dialled: true, ..Self::accepted(context, link, now) }
+    }
+
+    pub fn is_link(&self) -> bool {
+        self.messages.is_link() && self.context.config.knows_links
+    }
+
+    /// Our login on this link has proved the peer too.
+    pub fn handle_proof(&mut self) {
+        self.login = ServerLogin::Done;
+    }
+
+    pub fn drain_frames(&mut self) -> impl Iterator<Item = Frame> {
+        self.frames.drain(..)
+    }
+
+    pub fn poll_frames(&mut self, send: impl FnMut(Frame)) {
+        let unfinished = self.unfinished();
+        if unfinished > 0 && self.is_logged_in() {
+            let poll = |arrival: &mut Arrival| arrival.poll_frame(unfinished, &self.context);
+            self.messages.values_mut().filter_map(poll).for_each(send);
+        }
+    }
+
+    /// The requests whose acks wait for our own sinks.
+    pub fn waiting_acks(&self) -> impl Iterator<Item = i32> {
+        let waiting = self.messages.iter().filter(|(_, arrival)| arrival.queued_bytes() > Some(0));
+        waiting.filter_map(|(_, arrival)| arrival.ack_id())
     }
 
     pub fn link(&self) -> Link {
@@ -156,9 +195,41 @@ impl ReceivingConnection {
     ) -> Result<(), Fault> {
         self.context.counters().bytes_received += (direct + input.len()) as u64;
         self.last_progress = intake.now;
-        let (is_logged_in, scratch_len) = (self.is_logged_in(), input.len());
-        let Self { context, link, identity, login, messages, arriving, spooled, .. } = self;
-        let source = |from| Source { context, from, is_logged_in, arriving, spooled };
+        let (is_logged_in, was_link, scratch_len) =
+            (self.is_logged_in(), self.is_link(), input.len());
+        let Self {
+            context,
+            link,
+            is_dialled,
+            identity,
+            login,
+            messages,
+            arriving,
+            spooled,
+            frames,
+            ..
+        } = self;
+        let (key, is_dialled) = (intake.key, *is_dialled);
+        let source = |from: Identity, is_link| {
+            let route = if is_link && !is_dialled { Route::Link(key) } else { from.peer.into() };
+            Source { context, from, is_logged_in, route, is_link, arriving, spooled }
+        };
+        let identify = |header: ChunkHeader| {
+            let Context { config, .. } = &**context;
+            if is_dialled {
+                return Identity::of_dialled(link.to.into(), header.sender);
+            }
+            Identity::new(
+                link.from,
+                header.sender,
+                &config.trusted_networks,
+                config.secret.is_some(),
+            )
+        };
+        let blame = |error| match error {
+            FrameError::NotThisProtocol(_) if is_dialled && !was_link => Fault::another_protocol(),
+            error => Fault::peer(error),
+        };
         let mut note = |id, arrival: &Arrival, now: Instant| {
             if arrival.is_ack_sink_behind() {
                 self.lagging_ack = Some(id);
@@ -168,43 +239,52 @@ impl ReceivingConnection {
         };
 
         if let (1.., Some(from), Some((id, _))) = (direct, *identity, messages.current_chunk()) {
-            if let Some(arrival) = messages.get_mut(id) {
-                arrival.fill_spare(direct, &source(from), &mut intake);
+            let take = |id, arrival: &mut Arrival| {
+                arrival.fill_spare(direct, &source(from, was_link), &mut intake);
                 note(id, arrival, intake.now);
-            }
-            messages.skip(direct);
+            };
+            messages
+                .receive_in_place(|arrival| &arrival.spare(direct)[..direct], take)
+                .map_err(blame)?;
             context.counters().messages_received += u64::from(messages.get(id).is_none());
         }
-        let mut take = |piece: Piece<'_>, arrival: &mut Option<Arrival>| {
-            let header = piece.header;
+        let mut take = |piece: Piece<'_>, position: Position, arrival: &mut Option<Arrival>| {
+            let (header, is_link) = (piece.header, position.is_link && context.config.knows_links);
             let from = *identity.get_or_insert_with(|| {
-                intake.arrived.push(Arrived::FirstHeader(header.dialect));
-                let Context { config, .. } = &**context;
-                Identity::new(
-                    link.from,
-                    header.sender,
-                    &config.trusted_networks,
-                    config.secret.is_some(),
-                )
+                intake.arrived.extend(
+                    (!is_link && !is_dialled).then_some(Arrived::FirstHeader(header.dialect)),
+                );
+                identify(header)
             });
             if piece.offset == 0 {
+                // An echo of our own request is no link.
+                if is_dialled
+                    && !(is_link && (header.envelope.is_ack() || header.envelope.security))
+                {
+                    return Err(Fault::another_protocol());
+                }
                 check_start(piece, from, login)?;
                 if piece.is_last() && piece.data.len() <= LARGE_CHUNK {
-                    take_whole(header, piece.data, &source(from), &mut intake);
+                    take_whole(header, piece.data, &source(from, is_link), &mut intake);
                 } else {
-                    *arrival = Some(Arrival::begin(header, &source(from), &mut intake));
+                    *arrival = Some(Arrival::begin(header, &source(from, is_link), &mut intake));
                 }
             }
             if let Some(arrival) = arrival {
-                arrival.push(piece.data, &source(from), &mut intake);
+                arrival.push(piece.data, position.chunk_left, &source(from, is_link), &mut intake);
                 note(header.envelope.id, arrival, intake.now);
             }
             context.counters().messages_received += u64::from(piece.is_last());
-            Ok(piece.data.len())
+            Ok(piece.data.len() + position.chunk_left >= LARGE_CHUNK)
         };
-        while let Some(taken) = messages.receive(&mut input, &mut take).map_err(Fault::peer)? {
-            let left = messages.current_chunk().map_or(0, |(_, left)| left);
-            self.expects_large = taken? + left >= LARGE_CHUNK;
+        let mut take_frame = |frame| frames.extend(is_logged_in.then_some(frame));
+        while let Some(is_large) =
+            messages.receive_on_link(&mut input, &mut take_frame, &mut take).map_err(blame)?
+        {
+            self.expects_large = is_large?;
+        }
+        if identity.is_none() && messages.is_link() && context.config.knows_links {
+            *identity = messages.first_header().map(identify);
         }
         if let ServerLogin::Open { bytes_left, .. } = &mut self.login {
             *bytes_left -= scratch_len;
@@ -284,7 +364,9 @@ impl ReceivingConnection {
         {
             for arrival in self.messages.values_mut().filter(|arrival| arrival.is_spooled_request())
             {
-                if Progress::must_give_way(arrival.progress_mut(), now, budget) {
+                if arrival.progress_mut().must_give_way(now, budget)
+                    && arrival.queued_bytes() == Some(0)
+                {
                     arrived.extend(arrival.refuse_as_busy(
                         from.peer,
                         "the request stood still while memory was short",

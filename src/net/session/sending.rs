@@ -1,4 +1,4 @@
-//! A connection that we dialled. It carries our requests and our acks to one peer.
+//! The direction of a connection that we write: our requests and our acks to one peer.
 
 use std::io;
 use std::net::SocketAddr;
@@ -15,11 +15,10 @@ use crate::net::body::Feed;
 use crate::net::context::{Context, MESSAGE_OVERHEAD};
 use crate::net::{Body, ConnectionManagerId, LoginFailure};
 use crate::reactor::{Link, later};
+use crate::wire::link::Frame;
 use crate::wire::sasl::{Secret, SecurityMessage};
-use crate::wire::{Dialect, Envelope, Outbox, Parts, QueuedAcks};
+use crate::wire::{BUSY, Dialect, Envelope, Framing, Outbox, Parts, QueuedAcks};
 
-/// A peer has nothing to say on this socket, so more than a little is another protocol.
-const STRAY_BYTES_ALLOWED: usize = 64 << 10;
 /// Spark 1.0 and 1.1 block one of 20 threads for each ack that waits for their own login, and need
 /// a free one to finish it. So until a peer has logged in, it gets only this many requests.
 const REQUESTS_BEFORE_PEER_LOGIN: usize = 8;
@@ -29,6 +28,7 @@ const PATIENCE_FOR_PEER_LOGIN: Duration = Duration::from_secs(2);
 pub(in crate::net) struct SendingConnection {
     context: Rc<Context>,
     link: Link,
+    peer: ConnectionManagerId,
     outbox: Outbox,
     streams: Streams,
     login: ClientLogin,
@@ -40,27 +40,21 @@ pub(in crate::net) struct SendingConnection {
     /// Present while the socket takes no more.
     blocked: Option<Progress>,
     has_carried_acks: bool,
-    stray_bytes: usize,
+    /// Present while acks go at the pace of their sinks.
+    paced: Option<Progress>,
     /// The weight of its queued acks.
     replies: Permit,
     /// The capacity that its outbox keeps between writes.
     kept: Permit,
-    _overhead: Permit,
 }
 
 pub(in crate::net) enum Expiry {
     Login(Duration),
-    Stalled(Duration),
+    Fault(Fault),
 }
 
 impl SendingConnection {
-    pub fn new(
-        context: Rc<Context>,
-        link: Link,
-        dialect: Dialect,
-        overhead: Permit,
-        now: Instant,
-    ) -> Self {
+    pub fn dialled(context: Rc<Context>, link: Link, dialect: Dialect, now: Instant) -> Self {
         let Context { config, budget, .. } = &*context;
         let has_secret = config.secret.is_some();
         let mut outbox =
@@ -68,6 +62,7 @@ impl SendingConnection {
         outbox.hold(has_secret);
         Self {
             link,
+            peer: link.to.into(),
             outbox,
             streams: Streams::new(budget.read_ahead.clone()),
             login: if has_secret { ClientLogin::Unused } else { ClientLogin::Done },
@@ -76,16 +71,69 @@ impl SendingConnection {
             stage_began: now,
             blocked: None,
             has_carried_acks: false,
-            stray_bytes: 0,
+            paced: None,
             replies: budget.replies.take(0),
             kept: budget.connections.take(0),
-            _overhead: overhead,
+
             context,
         }
     }
 
+    /// The way back on a link that `peer` has dialled. Its one login proves both sides.
+    pub fn on_accepted(
+        context: Rc<Context>,
+        link: Link,
+        peer: ConnectionManagerId,
+        now: Instant,
+    ) -> Self {
+        let back = Link { from: link.to, to: link.from };
+        let mut connection = Self {
+            peer,
+            login: ClientLogin::Done,
+            ..Self::dialled(context, back, Dialect::V1_1, now)
+        };
+        connection.outbox.hold(false);
+        connection.handle_connected(now);
+        connection.handle_offer_taken(now);
+        connection
+    }
+
     pub fn peer(&self) -> ConnectionManagerId {
-        self.link.to.into()
+        self.peer
+    }
+
+    pub fn has_offered(&self) -> bool {
+        self.outbox.framing() == Framing::Offered
+    }
+
+    pub fn is_link(&self) -> bool {
+        self.outbox.framing() == Framing::Linked
+    }
+
+    pub fn offer_link(&mut self) {
+        self.outbox.set_framing(Framing::Offered);
+    }
+
+    pub fn withdraw_offer(&mut self) {
+        self.outbox.set_framing(Framing::Plain);
+    }
+
+    pub fn handle_offer_taken(&mut self, now: Instant) {
+        self.outbox.set_framing(Framing::Linked);
+        self.handle_peer_logged_in(now);
+    }
+
+    pub fn send_frame(&mut self, frame: Frame) {
+        self.outbox.push_frame(frame);
+    }
+
+    pub fn handle_frame(&mut self, frame: Frame, now: Instant) {
+        match frame {
+            Frame::Window { id, limit } => self.outbox.grant(id, limit),
+            Frame::Stop { id } => self.abandon(id),
+            Frame::Ping | Frame::Reset { .. } => {}
+        }
+        self.watch_paced_acks(now);
     }
 
     pub fn link(&self) -> Link {
@@ -174,12 +222,11 @@ impl SendingConnection {
         &mut self,
         secret: &Secret,
         message: SecurityMessage,
-        came_on: Link,
+        is_to_self: bool,
         now: Instant,
     ) -> Result<(), LoginFailure> {
         // A node that sends to itself does meet its own nonce.
-        let is_own =
-            |nonce: &str| nonce.starts_with(&self.context.nonce_prefix) && came_on != self.link;
+        let is_own = |nonce: &str| nonce.starts_with(&self.context.nonce_prefix) && !is_to_self;
         if let Some(token) = self.login.handle_token(secret, &message.token, is_own)? {
             self.send_token(&SecurityMessage { token, ..message });
         } else if matches!(self.login, ClientLogin::Done) {
@@ -192,19 +239,6 @@ impl SendingConnection {
     pub fn handle_peer_logged_in(&mut self, now: Instant) {
         for (id, body) in self.early.take().unwrap_or_default().1 {
             self.send_request(id, body, now);
-        }
-    }
-
-    pub fn handle_stray_bytes(&mut self, count: usize) -> Result<(), Fault> {
-        self.stray_bytes += count;
-        if self.stray_bytes > STRAY_BYTES_ALLOWED { Err(another_protocol()) } else { Ok(()) }
-    }
-
-    /// A better account of `fault`, if this connection has one.
-    pub fn explain(&self, fault: Fault) -> Fault {
-        match fault {
-            Fault::Network(_) if self.stray_bytes > 0 => another_protocol(),
-            other => other,
         }
     }
 
@@ -226,6 +260,7 @@ impl SendingConnection {
             _ => Some(Progress::new(now, budget)),
         };
         self.recount();
+        self.watch_paced_acks(now);
         self.outbox.drain_advanced()
     }
 
@@ -237,6 +272,14 @@ impl SendingConnection {
 
     pub fn poll_demand(&mut self, is_contended: bool, now: Instant) -> Option<Demand> {
         self.streams.poll_demand(&self.outbox, is_contended, now)
+    }
+
+    pub fn needs_windows(&self) -> bool {
+        self.outbox.needs_windows()
+    }
+
+    pub fn queued_requests(&self) -> impl Iterator<Item = i32> {
+        self.outbox.queued_requests()
     }
 
     pub fn wants_to_write(&self) -> bool {
@@ -251,14 +294,21 @@ impl SendingConnection {
         let has_acks = self.queued_acks().count > 0;
         let check = if has_acks { self.blocked.map(|p| p.next_check()) } else { None };
         let limit = self.time_limit().map(|(since, limit)| later(since, limit));
-        [limit, check, self.early_deadline(), self.streams.poll_deadline()]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            limit,
+            check,
+            self.paced.map(|p| p.next_check()),
+            self.early_deadline(),
+            self.streams.poll_deadline(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
-    pub fn handle_deadline(&mut self, now: Instant) -> Option<Expiry> {
+    pub fn handle_deadline(&mut self, now: Instant) -> Result<(), Expiry> {
         self.streams.pass_over_stuck(&mut self.outbox, now);
+        self.check_paced_acks(now);
         if self.early_deadline().is_some_and(|deadline| deadline <= now) {
             self.handle_peer_logged_in(now);
         }
@@ -268,11 +318,15 @@ impl SendingConnection {
             .as_mut()
             .is_some_and(|p| has_acks && p.must_give_way(now, &self.context.budget))
         {
-            return Some(Expiry::Stalled(STALL_UNDER_SHORTAGE));
+            return Err(Expiry::Fault(Fault::stalled(STALL_UNDER_SHORTAGE)));
         }
-        let (_, limit) = self.time_limit().filter(|&(since, limit)| later(since, limit) <= now)?;
-        let is_login = self.is_established && self.login.is_under_way();
-        Some(if is_login { Expiry::Login(limit) } else { Expiry::Stalled(limit) })
+        match self.time_limit().filter(|&(since, limit)| later(since, limit) <= now) {
+            None => Ok(()),
+            Some((_, limit)) if self.is_established && self.login.is_under_way() => {
+                Err(Expiry::Login(limit))
+            }
+            Some((_, limit)) => Err(Expiry::Fault(Fault::stalled(limit))),
+        }
     }
 
     pub fn retain_requests(&mut self, is_open: impl Fn(i32) -> bool) {
@@ -293,6 +347,36 @@ impl SendingConnection {
             self.outbox.trim();
             self.kept.resize(0);
         }
+    }
+
+    fn abandon(&mut self, id: i32) {
+        self.outbox.abandon(id);
+        self.streams.remove(id);
+        self.recount();
+    }
+
+    fn watch_paced_acks(&mut self, now: Instant) {
+        if self.paced.is_none() && self.outbox.has_paced_acks() {
+            self.paced = Some(Progress::new(now, &self.context.budget));
+        }
+    }
+
+    /// An ack whose sink has paused keeps its block in memory only until others lack that memory.
+    fn check_paced_acks(&mut self, now: Instant) {
+        let Some(mut paced) = self.paced.take_if(|paced| paced.next_check() <= now) else { return };
+        let idle = self.outbox.idle_acks();
+        if paced.must_give_way(now, &self.context.budget) {
+            for ack in idle {
+                self.abandon(ack.id);
+                let text = format!("{BUSY}the answer stood still while memory was short");
+                self.send_ack(
+                    Envelope::error_ack(self.context.next_id(), ack.ack_id),
+                    text.into(),
+                    now,
+                );
+            }
+        }
+        self.watch_paced_acks(now);
     }
 
     /// Brings the permits in line with the outbox.
@@ -335,8 +419,4 @@ impl SendingConnection {
         (keeps_some && !self.login.is_under_way())
             .then(|| self.stage_began + PATIENCE_FOR_PEER_LOGIN)
     }
-}
-
-fn another_protocol() -> Fault {
-    Fault::peer("it wrote back on our socket, so it speaks another protocol")
 }

@@ -40,7 +40,8 @@ pub(in crate::net) enum Demand {
 pub(in crate::net) struct Broken {
     pub envelope: Envelope,
     pub cause: io::Error,
-    pub had_started: bool,
+    /// Whether only the end of the connection can tell the peer to free the part that it has.
+    pub is_held_by_peer: bool,
 }
 
 impl Streams {
@@ -111,8 +112,11 @@ impl Streams {
         piece: io::Result<(Parts, Feed)>,
     ) -> Result<(), Broken> {
         let Some((envelope, _)) = self.by_id.remove(&id) else { return Ok(()) };
-        let (parts, feed) =
-            piece.map_err(|cause| Broken { envelope, cause, had_started: outbox.abandon(id) })?;
+        let (parts, feed) = piece.map_err(|cause| Broken {
+            envelope,
+            cause,
+            is_held_by_peer: outbox.abandon(id),
+        })?;
         outbox.supply(id, parts);
         if feed.len() > 0 {
             self.insert(envelope, feed);

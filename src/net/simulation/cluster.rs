@@ -1,4 +1,4 @@
-//! Several nodes and a liar, with splits, delays, resets, cut links and crashes.
+//! Several nodes and a liar, with splits, delays, resets, cut links, crashes, paused consumers and cancelling.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -13,22 +13,24 @@ use super::liar::{LIAR, Liar};
 use super::network::Network;
 use super::node::{Node, address};
 use super::workload::{Service, Task};
-use crate::net::{NetConfig, NetStats};
+use crate::net::{CancelOnDrop, NetConfig, NetStats};
 use crate::wire::Dialect;
 use crate::wire::sasl::Secret;
 
 const NODES: usize = 3;
 const STEPS: usize = 700;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Weather {
     /// No fault and no time passing: only the budget may keep a request from its answer.
     Calm,
     /// The same with no budget to speak of, and with a liar, who must harm nobody else.
     Lying,
     Stormy,
-    /// Breaks TCP's promise, to show that the checks notice.
+    /// Bits flip between nodes that all know the link.
     Corrupting,
+    /// The same between nodes that know none, to show that the checks notice.
+    CorruptingUnchecked,
 }
 
 struct Simulation {
@@ -43,6 +45,7 @@ struct Simulation {
     liar: Liar,
     service: Service,
     ledger: Arc<Mutex<Ledger>>,
+    cancels: Vec<(usize, CancelOnDrop)>,
 }
 
 impl Simulation {
@@ -52,6 +55,8 @@ impl Simulation {
             simulation.step();
             simulation.audit();
         }
+        simulation.settle();
+        simulation.nodes.iter_mut().for_each(|node| node.is_engine_paused = false);
         simulation.settle();
         if weather == Weather::Calm {
             simulation.check_outcomes();
@@ -68,7 +73,11 @@ impl Simulation {
     fn new(seed: u64, weather: Weather) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let secret = random.bool().then(|| Secret::new("s3cret").unwrap());
-        let dialect = if random.u8(..4) == 0 { Dialect::V1_0 } else { Dialect::V1_1 };
+        let dialect = if random.u8(..4) == 0 && weather < Weather::Corrupting {
+            Dialect::V1_0
+        } else {
+            Dialect::V1_1
+        };
         let mut config = NetConfig { secret, dialect, workers: 1, ..NetConfig::default() };
         // Dialect 1.0 can refuse a request only by failing those beside it.
         let may_refuse =
@@ -78,11 +87,22 @@ impl Simulation {
             config.limits.queued_replies = random.usize(1..8);
         }
         let network = Network::new(4096 << random.u8(..9));
-        let (nodes, liar, service, ledger) = Default::default();
+        let (nodes, liar, service, ledger, cancels) = Default::default();
         // The first processes' ids wrap soon.
         let (now, last_ids) = (Instant::now(), [i32::MAX - 9, -9, 1000]);
-        let mut simulation =
-            Self { random, weather, config, now, network, nodes, last_ids, liar, service, ledger };
+        let mut simulation = Self {
+            random,
+            weather,
+            config,
+            now,
+            network,
+            nodes,
+            last_ids,
+            liar,
+            service,
+            ledger,
+            cancels,
+        };
         simulation.nodes = (0..NODES).map(|node| simulation.start(node)).collect();
         simulation
     }
@@ -92,6 +112,11 @@ impl Simulation {
         if self.weather == Weather::Stormy && self.random.u8(..10) == 0 {
             config.dialect = Dialect::V1_0;
         }
+        config.knows_links = match self.weather {
+            Weather::Corrupting => true,
+            Weather::CorruptingUnchecked => false,
+            _ => self.random.u8(..4) > 0,
+        };
         Node::start(config, &self.network, self.last_ids[node], self.service.clone(), self.now)
     }
 
@@ -107,7 +132,9 @@ impl Simulation {
             }
             (300..303, Some(pipe)) if is_stormy => pipe.fail(ErrorKind::ConnectionReset),
             (303..307, Some(pipe)) if is_stormy => pipe.is_cut_off ^= true,
-            (300..330, Some(pipe)) if self.weather == Weather::Corrupting => pipe.flip_last_bit(),
+            (300..330, Some(pipe)) if self.weather >= Weather::Corrupting => {
+                pipe.flip_a_bit(&mut self.random);
+            }
             (action, _) => {
                 drop(pipe);
                 self.act(action, node, is_stormy, has_liar);
@@ -136,6 +163,12 @@ impl Simulation {
                 let crashed = std::mem::replace(&mut self.nodes[node], restarted);
                 crashed.stop();
             }
+            702..712 if !self.cancels.is_empty() => {
+                let (row, _cancel) =
+                    self.cancels.swap_remove(self.random.usize(..self.cancels.len()));
+                self.ledger.lock().note_cancelled(row);
+            }
+            712..716 => self.nodes[node].is_engine_paused ^= true,
             _ => _ = self.nodes[node].turn(&self.network, self.now),
         }
     }
@@ -149,7 +182,9 @@ impl Simulation {
         let (task, ledger) = (Task::draw(&mut self.random, variety), Arc::clone(&self.ledger));
         let row = ledger.lock().open(task, to);
         let note = move |outcome| ledger.lock().settle(row, outcome);
-        let (sender, to) = (&self.nodes[from].sender, address(to).into());
+        let ((sender, cancel), to) =
+            (self.nodes[from].sender.clone().cancellable(), address(to).into());
+        self.cancels.push((row, cancel));
         if self.random.u8(..3) == 0 {
             let written = sender.send_message_into(to, task.request(), Vec::new());
             written.then(move |written| note(written.map(Bytes::from)));
@@ -251,9 +286,14 @@ fn under_faults_every_promise_settles_once_and_nothing_leaks() {
 }
 
 #[test]
+fn no_flipped_bit_gets_through_a_link() {
+    run_seeds(Weather::Corrupting);
+}
+
+#[test]
 #[should_panic(expected = "wrong bytes")]
-fn the_checks_notice_a_network_that_flips_bits() {
-    (0..20).for_each(|seed| Simulation::run(seed, Weather::Corrupting));
+fn the_checks_notice_a_flipped_bit_that_gets_through() {
+    (0..20).for_each(|seed| Simulation::run(seed, Weather::CorruptingUnchecked));
 }
 
 #[test]

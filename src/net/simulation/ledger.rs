@@ -19,12 +19,20 @@ struct Row {
     may_be_held: bool,
     /// The most that its node may have held of all requests, while this one was open.
     peak_demand: usize,
+    is_cancelled: bool,
 }
 
 impl Ledger {
     /// Returns the row's number.
     pub fn open(&mut self, task: Task, to: usize) -> usize {
-        self.0.push(Row { task, to, outcomes: Vec::new(), may_be_held: true, peak_demand: 0 });
+        self.0.push(Row {
+            task,
+            to,
+            outcomes: Vec::new(),
+            may_be_held: true,
+            peak_demand: 0,
+            is_cancelled: false,
+        });
         let held = self.0.iter().filter(|row| row.to == to && row.may_be_held);
         let demand = held.map(|row| row.task.request_len() + OVERHEAD).sum();
         for row in self.0.iter_mut().filter(|row| row.to == to && row.outcomes.is_empty()) {
@@ -38,16 +46,20 @@ impl Ledger {
         self.0[row].outcomes.push(outcome);
     }
 
+    pub fn note_cancelled(&mut self, row: usize) {
+        self.0[row].is_cancelled = true;
+    }
+
     /// `node` has no job left, so it holds nothing of the requests that are settled.
     pub fn note_rest(&mut self, node: usize) {
         for row in self.0.iter_mut().filter(|row| row.to == node) {
-            row.may_be_held &= row.outcomes.is_empty();
+            row.may_be_held &= row.outcomes.is_empty() || row.is_cancelled;
         }
     }
 
     /// `is_spared` says whether nothing but `budget` may fail a request to that node.
     pub fn check(&self, budget: usize, is_spared: impl Fn(usize) -> Option<bool>) {
-        for &Row { task, to, ref outcomes, peak_demand, .. } in &self.0 {
+        for &Row { task, to, ref outcomes, peak_demand, is_cancelled, .. } in &self.0 {
             let [outcome] = &outcomes[..] else {
                 panic!("{task:?} was settled {} times", outcomes.len())
             };
@@ -58,6 +70,7 @@ impl Ledger {
                     "wrong bytes answered {task:?}"
                 ),
                 Err(_) if !is_spared => {}
+                Err(NetError::Cancelled) if is_cancelled => {}
                 Err(NetError::Remote { .. }) if task.must_fail() => {}
                 Err(NetError::Remote { text, .. })
                     if text.contains("over the limit")

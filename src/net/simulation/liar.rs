@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use super::network::{Network, SimStream};
 use super::node::address;
 use super::workload::LIE;
+use crate::wire::link::{self, Frame};
 use crate::wire::{ChunkHeader, Dialect, Envelope};
 
 /// The liar's node number.
@@ -43,7 +44,16 @@ impl Liar {
         };
         let mut bytes = Vec::new();
         header.encode(&mut bytes);
-        bytes.resize(bytes.len() + chunk_size, LIE);
+        let header_len = bytes.len();
+        bytes.resize(header_len + chunk_size, LIE);
+        if stream.pipe.borrow().link.from.port().is_multiple_of(3) {
+            let (header, body) = bytes.split_at_mut(header_len);
+            link::seal(header, crc32fast::hash(body));
+            let (id, limit) = (if random.bool() { in_use } else { envelope.id }, total_size);
+            let frames =
+                [Frame::Ping, Frame::Window { id, limit }, Frame::Stop { id }, Frame::Reset { id }];
+            bytes.extend(frames[random.usize(..4)].encode(address(claimed)));
+        }
         // After part of a chunk, the next header would pass for its body.
         let is_cut = stream.is_open() && stream.write(&bytes).ok() != Some(bytes.len());
         self.dialled.take_if(|_| is_cut || random.u8(..20) == 0);
@@ -53,7 +63,11 @@ impl Liar {
     pub fn read(&mut self, network: &Network) -> bool {
         self.accepted.extend(network.news_for(address(LIAR).ip()).1);
         let mut buffer = vec![0; 1 << 16];
-        let reads = self.accepted.iter_mut().map(|stream| io::Read::read(stream, &mut buffer));
+        let reads = self
+            .accepted
+            .iter_mut()
+            .chain(&mut self.dialled)
+            .map(|stream| io::Read::read(stream, &mut buffer));
         reads.flatten().sum::<usize>() > 0
     }
 }

@@ -1,4 +1,4 @@
-//! One-way pipes that behave like non-blocking TCP sockets with edge-triggered events.
+//! Pipes that behave like non-blocking TCP sockets with edge-triggered events.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -24,6 +24,10 @@ struct End {
     event: Option<Readiness>,
     is_closed: bool,
     sees_eof: bool,
+    /// What the other end has written. The first `delivered` bytes can be read.
+    incoming: VecDeque<u8>,
+    delivered: usize,
+    is_blocked: bool,
 }
 
 pub struct Pipe {
@@ -34,11 +38,7 @@ pub struct Pipe {
     dialler: End,
     listener: End,
     is_accepted: bool,
-    /// Written bytes. The first `delivered` of them can be read.
-    bytes: VecDeque<u8>,
-    delivered: usize,
     capacity: usize,
-    is_writer_blocked: bool,
 }
 
 impl End {
@@ -58,31 +58,52 @@ impl Pipe {
         }
     }
 
-    /// Connects, moves up to `most` bytes, or brings the news of a close. Returns whether anything moved.
+    /// Connects, moves up to `most` bytes each way, or brings the news of a close. Returns whether anything moved.
     pub fn deliver(&mut self, most: usize) -> bool {
-        let count = most.min(self.bytes.len() - self.delivered);
         if matches!(self.state, State::Failed(_)) || self.is_cut_off {
             return false;
         } else if self.state == State::Connecting {
             self.state = State::Open;
             self.dialler.raise(false, false);
-        } else if self.listener.is_closed && !self.bytes.is_empty() {
-            self.fail(io::ErrorKind::ConnectionReset);
-        } else if count > 0 {
-            self.delivered += count;
-            self.listener.raise(true, false);
-        } else if self.dialler.is_closed && !std::mem::replace(&mut self.listener.sees_eof, true) {
-            self.listener.raise(true, true);
-        } else if self.listener.is_closed && !std::mem::replace(&mut self.dialler.sees_eof, true) {
-            self.dialler.raise(true, true);
-        } else {
-            return false;
+            return true;
         }
-        true
+        let mut has_moved = false;
+        for is_dialler in [false, true] {
+            let (end, other) = self.ends(is_dialler);
+            let count = most.min(end.incoming.len() - end.delivered);
+            if end.is_closed && !end.incoming.is_empty() {
+                self.fail(io::ErrorKind::ConnectionReset);
+                return true;
+            } else if count > 0 {
+                end.delivered += count;
+                end.raise(true, false);
+            } else if other.is_closed && end.delivered == end.incoming.len() && !end.sees_eof {
+                end.sees_eof = true;
+                end.raise(true, true);
+            } else {
+                continue;
+            }
+            has_moved = true;
+        }
+        has_moved
     }
 
-    pub fn flip_last_bit(&mut self) {
-        self.bytes.back_mut().into_iter().for_each(|byte| *byte ^= 1);
+    pub fn flip_a_bit(&mut self, random: &mut fastrand::Rng) {
+        let (end, _) = self.ends(random.bool());
+        // Headers are few among the bytes, and are most often at the front.
+        let position = random.usize(..=end.incoming.len()) >> (random.u8(..3) * 8);
+        if let Some(byte) = end.incoming.get_mut(position) {
+            *byte ^= 1 << random.u8(..8);
+        }
+    }
+
+    /// That end, and the other.
+    fn ends(&mut self, is_dialler: bool) -> (&mut End, &mut End) {
+        if is_dialler {
+            (&mut self.dialler, &mut self.listener)
+        } else {
+            (&mut self.listener, &mut self.dialler)
+        }
     }
 
     fn is_unaccepted(&self) -> bool {
@@ -121,10 +142,7 @@ impl Network {
             dialler: End::default(),
             listener: End::default(),
             is_accepted: false,
-            bytes: VecDeque::new(),
-            delivered: 0,
             capacity: self.pipe_capacity,
-            is_writer_blocked: false,
         }));
         pipes.push(Rc::clone(&pipe));
         SimStream { pipe, is_dialler: true }
@@ -175,8 +193,7 @@ impl SimStream {
     }
 
     fn with_end<T>(&self, action: impl FnOnce(&mut End) -> T) -> T {
-        let pipe = &mut *self.pipe.borrow_mut();
-        action(if self.is_dialler { &mut pipe.dialler } else { &mut pipe.listener })
+        action(self.pipe.borrow_mut().ends(self.is_dialler).0)
     }
 }
 
@@ -202,22 +219,22 @@ impl Read for SimStream {
     }
 
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        let sees_eof = self.with_end(|end| end.sees_eof);
         let pipe = &mut *self.pipe.borrow_mut();
         pipe.check()?;
-        if self.is_dialler || pipe.delivered == 0 {
-            return if sees_eof { Ok(0) } else { Err(io::ErrorKind::WouldBlock.into()) };
+        let (end, other) = pipe.ends(self.is_dialler);
+        if end.delivered == 0 {
+            return if end.sees_eof { Ok(0) } else { Err(io::ErrorKind::WouldBlock.into()) };
         }
-        let before = pipe.delivered;
+        let before = end.delivered;
         for buffer in buffers {
-            let count = buffer.len().min(pipe.delivered);
-            pipe.bytes.read_exact(&mut buffer[..count])?;
-            pipe.delivered -= count;
+            let count = buffer.len().min(end.delivered);
+            end.incoming.read_exact(&mut buffer[..count])?;
+            end.delivered -= count;
         }
-        if std::mem::take(&mut pipe.is_writer_blocked) {
-            pipe.dialler.raise(false, false);
+        if std::mem::take(&mut other.is_blocked) {
+            other.raise(false, false);
         }
-        Ok(before - pipe.delivered)
+        Ok(before - end.delivered)
     }
 }
 
@@ -230,15 +247,17 @@ impl Write for SimStream {
         let pipe = &mut *self.pipe.borrow_mut();
         pipe.check()?;
         assert!(pipe.state == State::Open, "wrote before the connection was established");
-        let before = pipe.bytes.len();
+        let capacity = pipe.capacity;
+        let (end, End { incoming: bytes, .. }) = pipe.ends(self.is_dialler);
+        let before = bytes.len();
         for slice in slices {
-            pipe.bytes.extend(&slice[..slice.len().min(pipe.capacity - pipe.bytes.len())]);
+            bytes.extend(&slice[..slice.len().min(capacity - bytes.len())]);
         }
-        pipe.is_writer_blocked = before == pipe.capacity;
-        if pipe.is_writer_blocked {
+        end.is_blocked = before == capacity;
+        if end.is_blocked {
             Err(io::ErrorKind::WouldBlock.into())
         } else {
-            Ok(pipe.bytes.len() - before)
+            Ok(bytes.len() - before)
         }
     }
 

@@ -21,6 +21,8 @@ use crate::wire::MessageIds;
 pub struct Node {
     pub reactor: Reactor<Endpoint>,
     pub sender: MessageSender,
+    /// Its readers, writers and callbacks stand still.
+    pub is_engine_paused: bool,
     commands: Receiver<Command>,
     pools: [Pool; 3],
 }
@@ -47,7 +49,7 @@ impl Node {
         let mut endpoint = Endpoint::new(Arc::clone(&shared), network.dialler(), ids, now);
         endpoint.handle_command(Command::SetHandler(EngineValue::new(Arc::new(handler))));
         let sender = MessageSender::new(shared).non_blocking();
-        Self { reactor: Reactor::new(endpoint), sender, commands, pools }
+        Self { reactor: Reactor::new(endpoint), sender, is_engine_paused: false, commands, pools }
     }
 
     /// Like the real loop, it does nothing unless an event, a command or a deadline wakes it.
@@ -77,7 +79,8 @@ impl Node {
 
     /// Returns whether that pool had a job.
     pub fn run_job(&self, pool: usize) -> bool {
-        self.pools[pool].take_job().map(|job| job()).is_some()
+        !(pool == 2 && self.is_engine_paused)
+            && self.pools[pool].take_job().map(|job| job()).is_some()
     }
 
     /// Runs every job, and returns whether there was any.
@@ -114,7 +117,7 @@ impl Node {
         let kept: usize = sending().map(|(_, c)| c.audit()).sum();
         assert_eq!(
             connections.used(),
-            (receiving().count() + sending().count()) * CONNECTION_OVERHEAD + kept
+            (peers.counts()[1] + peers.counts()[2]) * CONNECTION_OVERHEAD + kept
         );
         // A piece is taken, or handed to a spool, as long as its row is not full before.
         assert!(read_ahead.excess() <= 1 << 20, "{read_ahead:?}");

@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 
 use crate::net::{Body, Handler, Refusal, Request, Responder, Spool};
 
-const LARGEST: usize = 2_500_000;
+/// Over two of the link's least windows.
+const LARGEST: usize = 4_500_000;
 /// Every byte of a body that the liar sends.
 pub const LIE: u8 = 0xff;
 

@@ -40,8 +40,8 @@ struct Queue {
 #[derive(Debug, Default)]
 struct State {
     backlog: Backlog,
-    /// Each open connection's next sequence number. It also counts what is left out, so that a
-    /// reader sees a gap.
+    /// The next sequence number of each direction of each open connection. It also counts what is
+    /// left out, so that a reader sees a gap.
     sequences: HashMap<Link, u32>,
     left_out: u64,
     ended: bool,
@@ -57,7 +57,8 @@ struct Backlog {
 struct Event {
     time: Duration,
     link: Link,
-    sequence: u32,
+    /// Of this direction, and of the other.
+    sequences: [u32; 2],
     kind: Kind,
     /// Within the backlog's bytes.
     payload: Range<usize>,
@@ -118,11 +119,19 @@ impl Queue {
     fn push(&self, link: Link, kind: Kind, data: &[u8]) {
         let time = self.epoch + self.started.elapsed();
         let state = &mut *self.state.lock();
+        let ways = [link, Link { from: link.to, to: link.from }];
+        // A connection opens and closes once, with the first of its directions.
+        if state.sequences.contains_key(&link) == matches!(kind, Kind::Opened) {
+            return;
+        }
         // As in TCP, the clock picks the first number, which tells two users of one port apart.
-        let next = state.sequences.entry(link).or_insert(time.as_micros() as u32);
-        let sequence = mem::replace(next, next.wrapping_add(data.len() as u32));
+        let sequences =
+            ways.map(|way| *state.sequences.entry(way).or_insert(time.as_micros() as u32));
+        state.sequences.insert(link, sequences[0].wrapping_add(data.len() as u32));
         if matches!(kind, Kind::Closed) {
-            state.sequences.remove(&link);
+            for way in &ways {
+                state.sequences.remove(way);
+            }
         }
         let Backlog { events, bytes } = &mut state.backlog;
         if state.ended || bytes.len() + size_of_val(&events[..]) > MAX_QUEUED_BYTES {
@@ -130,7 +139,7 @@ impl Queue {
             return;
         }
         let payload = bytes.len()..bytes.len() + data.len();
-        events.push(Event { time, link, sequence, kind, payload });
+        events.push(Event { time, link, sequences, kind, payload });
         bytes.extend_from_slice(data);
         self.filled.notify_one();
     }

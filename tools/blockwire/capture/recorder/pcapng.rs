@@ -35,28 +35,27 @@ impl<W: Write> PacketWriter<W> {
         Ok(writer)
     }
 
-    /// The accepting side sends no bytes, so its own sequence number stays at 1.
     pub(super) fn write(&mut self, event: &Event, bytes: &[u8]) -> Result<()> {
-        let Event { time, link, mut sequence, .. } = *event;
+        let Event { time, link, sequences: [mut sequence, other], .. } = *event;
         let forth = |sequence| tcp(link.from, link.to, sequence);
         let back = |sequence| tcp(link.to, link.from, sequence);
         match event.kind {
             Kind::Opened => {
                 self.put(time, forth(sequence.wrapping_sub(1)).syn(), &[])?;
-                self.put(time, back(0).syn().ack(sequence), &[])?;
-                self.put(time, forth(sequence).ack(1), &[])
+                self.put(time, back(other.wrapping_sub(1)).syn().ack(sequence), &[])?;
+                self.put(time, forth(sequence).ack(other), &[])
             }
             Kind::Bytes => bytes.chunks(MAX_PAYLOAD).try_for_each(|payload| {
-                self.put(time, forth(sequence).psh().ack(1), payload)?;
+                self.put(time, forth(sequence).psh().ack(other), payload)?;
                 sequence = sequence.wrapping_add(payload.len() as u32);
                 // Without acks, a reader waits for a gap to be filled, and sees the window overrun.
-                self.put(time, back(1).ack(sequence), &[])
+                self.put(time, back(other).ack(sequence), &[])
             }),
             Kind::Closed => {
                 let end = sequence.wrapping_add(1);
-                self.put(time, forth(sequence).fin().ack(1), &[])?;
-                self.put(time, back(1).fin().ack(end), &[])?;
-                self.put(time, forth(end).ack(2), &[])
+                self.put(time, forth(sequence).fin().ack(other), &[])?;
+                self.put(time, back(other).fin().ack(end), &[])?;
+                self.put(time, forth(end).ack(other.wrapping_add(1)), &[])
             }
         }
     }

@@ -134,6 +134,7 @@ impl Connections {
         if let (Some(opposite), Some(ack)) = (&mut directions[1 - side], segment.ack) {
             opposite.acknowledge(ack);
         }
+        let opposite_port = directions[1 - side].as_ref().and_then(Direction::claimed_port);
         let slot = &mut directions[side];
         if let Some(mut earlier) = slot.take_if(|direction| !direction.owns(segment, payload)) {
             self.held_bytes -= earlier.held_bytes();
@@ -143,6 +144,7 @@ impl Connections {
             return;
         }
         let direction = slot.get_or_insert_with(|| Direction::starting_with(segment));
+        direction.set_opposite_port(opposite_port);
         let held_before = direction.held_bytes();
         direction.push(segment, payload, self.now, &mut self.harvest);
         let held = direction.held_bytes();

@@ -17,6 +17,7 @@ pub struct Direction {
     last_seen: Moment,
     /// When a FIN or a reset passed.
     closed: Option<Nanos>,
+    claimed_port: Option<u16>,
 }
 
 impl Direction {
@@ -26,6 +27,7 @@ impl Direction {
             stream: Some(Box::new(Stream::new(segment.from, segment.to, !segment.syn))),
             last_seen: Moment::default(),
             closed: None,
+            claimed_port: None,
         }
     }
 
@@ -55,6 +57,15 @@ impl Direction {
         self.tcp.acknowledge(sequence);
     }
 
+    /// The port at which its sender says that it listens.
+    pub fn claimed_port(&self) -> Option<u16> {
+        self.claimed_port
+    }
+
+    pub fn set_opposite_port(&mut self, port: Option<u16>) {
+        self.stream.iter_mut().for_each(|stream| stream.opposite_port = port);
+    }
+
     pub fn close(&mut self, time: Nanos) {
         self.closed.get_or_insert(time);
     }
@@ -66,6 +77,7 @@ impl Direction {
         }
         let Some(stream) = &mut self.stream else { return };
         self.tcp.push(segment, payload, now, &mut |event| stream.handle(event, harvest));
+        self.claimed_port = stream.claimed_port();
         if self.tcp.is_finished() || stream.verdict() == Verdict::Foreign {
             self.finish(harvest);
         }

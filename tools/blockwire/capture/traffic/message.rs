@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
-use blockwire::wire::sasl::SecurityMessage;
+use blockwire::wire::sasl::{SecurityMessage, Step};
 use blockwire::wire::{ChunkHeader, RecordHead, RecordKind};
 use smallvec::SmallVec;
 
@@ -86,6 +86,10 @@ impl Content {
             Self::Records(entries) => entries,
             _ => &[],
         }
+    }
+
+    pub fn answers_a_login(&self) -> bool {
+        matches!(self, Self::Login(login) if matches!(login.step(), Ok(Step::Challenge | Step::Proof)))
     }
 
     pub fn gets(&self) -> impl Iterator<Item = &Entry> {

@@ -23,6 +23,9 @@ pub struct Harvest {
 pub struct Stream {
     from: SocketAddr,
     to: SocketAddr,
+    /// The port at which its sender says that it listens, and the same of the opposite direction.
+    claimed_port: Option<u16>,
+    pub opposite_port: Option<u16>,
     verdict: Verdict,
     /// Known only from a header that no loss came before.
     identity: Option<Identity>,
@@ -55,6 +58,8 @@ impl Stream {
         Self {
             from,
             to,
+            claimed_port: None,
+            opposite_port: None,
             verdict: Verdict::Unknown,
             identity: None,
             unfinished: Reassembler::new(MAX_UNFINISHED),
@@ -66,6 +71,10 @@ impl Stream {
 
     pub fn verdict(&self) -> Verdict {
         self.verdict
+    }
+
+    pub fn claimed_port(&self) -> Option<u16> {
+        self.claimed_port
     }
 
     /// The bytes that wait for a candidate header to be borne out.
@@ -142,22 +151,32 @@ impl Stream {
                 }
                 (piece.header, message.take_if(|_| piece.is_last()))
             })?;
-            let Some((header, whole)) = taken else { continue };
-            self.header_time = None;
+            // A link's frame ends where its header does, and gives no piece.
+            self.header_time.take_if(|_| taken.is_some() || self.unfinished.is_between_chunks());
+            let Some((mut header, whole)) = taken else { continue };
+            self.claimed_port = Some(header.sender.port());
             self.verdict = Verdict::Ours;
             if self.identity.is_none() && self.loss == Loss::default() {
                 self.identity = Some((header.dialect, header.sender));
             }
-            harvest.messages.extend(whole.map(|whole| Message {
+            let Some(whole) = whole else { continue };
+            let (content, mut receiver) = (whole.reader.finish(), self.to);
+            // On a link, answers go back to the dialler's socket, from a port that may be forwarded.
+            if self.unfinished.is_link() && (header.envelope.is_ack() || content.answers_a_login())
+            {
+                header.sender.set_port(self.from.port());
+                receiver.set_port(self.opposite_port.unwrap_or(receiver.port()));
+            }
+            harvest.messages.push(Message {
                 number: 0,
                 header,
                 source: self.from.ip(),
-                receiver: self.to,
+                receiver,
                 started: whole.started.min(time),
                 finished: time,
-                content: whole.reader.finish(),
+                content,
                 body: whole.body,
-            }));
+            });
         }
         Ok(())
     }
