@@ -1,8 +1,10 @@
 //! Memory for bytes on their way in and out.
 
+mod aligned;
 mod pages;
 mod pool;
 mod send_queue;
 
+pub(crate) use self::aligned::{ALIGNMENT, aligned, copy_aligned, fill_aligned};
 pub(crate) use pool::{Buffer, BufferPool};
 pub(crate) use send_queue::{COPY_BELOW, SendQueue};

@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use parking_lot::Mutex;
 
+use super::aligned::{ALIGNED_FROM, ALIGNMENT, slack_before};
 use super::pages;
 use crate::budget::Account;
 
@@ -70,7 +71,21 @@ impl BufferPool {
         } else {
             Memory::default()
         };
-        Buffer { memory, filled: 0, size, pool }
+        Buffer { memory, start: 0, filled: 0, size, pool }
+    }
+
+    /// A buffer whose byte at `offset` will be aligned. All its addresses are reserved at once.
+    pub fn take_aligned(self: &Arc<Self>, size: usize, offset: usize) -> Buffer {
+        if size < ALIGNED_FROM {
+            return self.take(size, true);
+        }
+        let mut buffer = self.take(size + ALIGNMENT, true);
+        let bytes = &mut buffer.memory.0;
+        let _ = bytes.try_reserve_exact(capacity_for(buffer.size) - bytes.len());
+        let start = slack_before(bytes, offset);
+        buffer.touch(start);
+        (buffer.start, buffer.filled, buffer.size) = (start, start, start + size);
+        buffer
     }
 
     fn reuse(&self, capacity: usize) -> Memory {
@@ -138,6 +153,8 @@ fn capacity_for(size: usize) -> usize {
 /// A body of known size that is being filled.
 pub(crate) struct Buffer {
     memory: Memory,
+    /// Where the body starts in `memory`, and how far it has come and will come.
+    start: usize,
     filled: usize,
     size: usize,
     pool: Option<Arc<BufferPool>>,
@@ -145,7 +162,7 @@ pub(crate) struct Buffer {
 
 impl Buffer {
     pub fn size(&self) -> usize {
-        self.size
+        self.size - self.start
     }
 
     pub fn missing(&self) -> usize {
@@ -202,7 +219,9 @@ impl Buffer {
         if self.pool.is_some() {
             Bytes::from_owner(self)
         } else {
-            std::mem::take(&mut self.memory.0).into()
+            let mut bytes = Bytes::from(std::mem::take(&mut self.memory.0));
+            bytes.advance(self.start);
+            bytes
         }
     }
 
@@ -231,7 +250,7 @@ impl Buffer {
 
 impl AsRef<[u8]> for Buffer {
     fn as_ref(&self) -> &[u8] {
-        &self.memory.0[..self.filled]
+        &self.memory.0[self.start..self.filled]
     }
 }
 

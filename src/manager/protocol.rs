@@ -1,5 +1,7 @@
 //! What the client and the worker both need to know of their messages.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -34,6 +36,17 @@ pub(super) fn record_body(kind: RecordKind, id: &BlockId, data: Body) -> Body {
     let mut body = Body::from(encoded);
     body.append(data);
     body
+}
+
+/// How far into its record the data of a Got starts.
+pub(super) fn got_head_len(id: &BlockId) -> usize {
+    RecordHead { kind: RecordKind::Got, id: id.clone(), data_len: 0 }.encoded_len()
+}
+
+/// The part of `range` that a block of `size` bytes has.
+pub(super) fn within(range: &Range<u64>, size: usize) -> Range<usize> {
+    let end = range.end.min(size as u64);
+    range.start.min(end) as usize..end as usize
 }
 
 /// `data` in a buffer that holds little else, given the size of the message that it came in.

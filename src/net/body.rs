@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use crate::budget::{Account, Permit};
 use crate::buffer::BufferPool;
 use crate::threads::{EngineValue, catch_panic};
-use crate::wire::Parts;
+use crate::wire::{MAX_MESSAGE_SIZE, Parts};
 
 /// How much of a streamed body is read or written at a time.
 pub(super) const PIECE_SIZE: usize = 1 << 20;
@@ -41,6 +41,7 @@ pub struct Body {
     /// The memory that it holds and that no permit counts.
     weight: usize,
     has_engine_code: bool,
+    needs_link: bool,
 }
 
 enum Part {
@@ -78,6 +79,11 @@ impl Body {
         Self { weight: 0, ..self }
     }
 
+    /// The same body, which a peer that knows no link must not get.
+    pub(crate) fn only_on_link(self) -> Self {
+        Self { needs_link: true, ..self }
+    }
+
     /// Adds `more` at the end.
     pub fn append(&mut self, more: impl Into<Self>) {
         let more = more.into();
@@ -106,6 +112,10 @@ impl Body {
             }
         };
         self.parts.iter().map(held).sum()
+    }
+
+    pub(super) fn needs_link(&self) -> bool {
+        self.needs_link || self.len > MAX_MESSAGE_SIZE as u64
     }
 
     pub(super) fn weight(&self) -> usize {

@@ -83,7 +83,7 @@ pub(super) struct Outbound {
 /// Where the body of an ack goes.
 pub(super) enum AckTarget {
     /// Into memory that the caller asked for, and so accounts for.
-    Caller,
+    Caller { aligned_at: usize },
     /// Into memory that counts as a request's does.
     Budget,
     /// To a writer. The completion gets an empty body.

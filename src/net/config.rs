@@ -8,7 +8,7 @@ use ipnet::IpNet;
 
 use crate::reactor::Tap;
 use crate::wire::sasl::Secret;
-use crate::wire::{Dialect, MAX_MESSAGE_SIZE};
+use crate::wire::{Dialect, MAX_MESSAGE_SIZE, link};
 
 /// How a node listens, dials and waits. Start from the default and set the fields you need.
 ///
@@ -88,7 +88,7 @@ impl Default for NetConfig {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Limits {
-    /// The bytes in one message, sent or received.
+    /// The bytes in one message, sent or received. With Spark, and in a batch, they stay under 2 GiB.
     pub message_size: usize,
     /// The bytes of all requests that are arriving or unanswered. `None` means an eighth of the
     /// memory budget and 20 MiB under a `BlockManager`, and 2 GiB otherwise. Queued acks and reading
@@ -119,7 +119,7 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            message_size: MAX_MESSAGE_SIZE,
+            message_size: link::LARGEST_MESSAGE,
             transit_bytes: None,
             transit_bytes_per_connection: usize::MAX,
             partial_messages: 65_536,
@@ -136,7 +136,7 @@ impl Default for Limits {
 }
 
 impl Limits {
-    pub(crate) fn largest_message(&self) -> usize {
-        self.message_size.min(MAX_MESSAGE_SIZE)
+    pub(crate) fn largest_message(&self, is_on_link: bool) -> usize {
+        self.message_size.min(if is_on_link { link::LARGEST_MESSAGE } else { MAX_MESSAGE_SIZE })
     }
 }

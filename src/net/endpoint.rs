@@ -24,10 +24,12 @@ use super::read_ahead::ReadAhead;
 use super::route::Route;
 use super::server::Server;
 use super::session::{Arrived, Connection, Expiry, Fault, Intake, PARTIAL_MESSAGE_OVERHEAD};
-use super::{Body, NetError, NetStats, login, shedding};
+use super::{
+    AckUse, Body, ConnectionManagerId, MessageSender, NetError, NetStats, login, shedding,
+};
 use crate::reactor::{Connections, Dialler, Event, Key, Protocol, Timers, Transport, later};
 use crate::threads::Job;
-use crate::wire::{Envelope, MessageIds, Parts};
+use crate::wire::{Envelope, MAX_MESSAGE_SIZE, MessageIds, Parts};
 
 const TRIM_WHEN_IDLE_FOR: Duration = Duration::from_secs(2);
 const PATIENCE_AT_SHUTDOWN: Duration = Duration::from_millis(500);
@@ -218,7 +220,15 @@ impl Endpoint {
             return self.calls.settle(id, Err(NetError::Cancelled));
         }
         match self.peers.connection_to(peer) {
-            Ok(connection) => connection.send_request(id, body, now),
+            Ok(connection) => {
+                let must_ask = body.needs_link() && connection.has_offered();
+                connection.send_request(id, body, now);
+                // Any peer acks an empty message, and where that ack comes shows whether there is a link.
+                if must_ask {
+                    let sender = MessageSender::new(Arc::clone(&self.shared)).for_follow_ups();
+                    sender.send_then(peer, Body::default(), AckUse::Incidental, |_, _| {});
+                }
+            }
             Err(cause) => {
                 self.calls.settle(id, Err(NetError::Connect { peer, cause: cause.into() }));
             }
@@ -401,6 +411,9 @@ impl Endpoint {
         let now = self.peers.now();
         self.server.start_waiting(&mut self.peers, peer);
         self.read_ahead.start_reads(&mut self.peers, peer);
+        if let Route::Node(id) = peer {
+            self.fail_unsendable(id);
+        }
         let mut keys = peer.node().map(|id| self.peers.receiving_keys(id)).unwrap_or_default();
         keys.extend(self.peers.sending_key(peer));
         for &key in &keys {
@@ -427,6 +440,18 @@ impl Endpoint {
             && !self.calls.is_owed_by(id)
         {
             self.peers.forget_if_unconnected(id);
+        }
+    }
+
+    fn fail_unsendable(&mut self, peer: ConnectionManagerId) {
+        while let Some(key) = self.peers.sending_key(peer)
+            && let Some((id, size)) = self.peers.sending_mut(key).and_then(|c| c.poll_unsendable())
+        {
+            let error = match MAX_MESSAGE_SIZE {
+                limit if size > limit as u64 => NetError::TooLarge { size, limit },
+                _ => NetError::NoLink { peer },
+            };
+            self.calls.settle(id, Err(error));
         }
     }
 

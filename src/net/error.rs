@@ -41,6 +41,9 @@ pub enum NetError {
     /// The message or its ack is over the size limit.
     #[non_exhaustive]
     TooLarge { size: u64, limit: usize },
+    /// The peer is Spark or a node of the first release, which does not know the request.
+    #[non_exhaustive]
+    NoLink { peer: ConnectionManagerId },
     /// The reader behind a streamed [`Body`](super::Body) failed.
     Body(Arc<io::Error>),
     /// The writer that an ack was streamed to failed.
@@ -87,6 +90,9 @@ impl fmt::Display for NetError {
                 f,
                 "a message of {size} bytes is over the limit of {limit}: split it into smaller ones"
             ),
+            Self::NoLink { peer } => {
+                write!(f, "{peer} is Spark or an older node, and cannot take this request")
+            }
             Self::Body(cause) => write!(f, "cannot read the message to send: {cause}"),
             Self::Sink(cause) => write!(f, "cannot write the answer: {cause}"),
             Self::QueueFull => write!(

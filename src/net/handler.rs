@@ -21,6 +21,7 @@ pub struct Request {
     /// Whether large acks to the sender are still draining. [`Handler::answer_on_loop`] should then
     /// give only a small answer, which passes them. It is asked again when there is room.
     pub is_crowded: bool,
+    pub(crate) is_on_link: bool,
 }
 
 /// Why a request failed, as the text of its error ack. Anything displayable converts into one,

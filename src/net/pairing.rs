@@ -55,6 +55,7 @@ pub(super) enum Loss {
     Calls(NetError, Duration),
     /// Acks of ours may not have arrived, so the peer's requests are given up.
     Answers,
+    /// Nothing fails, but what waits for the peer is looked at again.
     Nothing,
 }
 
@@ -220,6 +221,7 @@ impl Peers {
                 self.sending_key(id).and_then(|key| self.connections.get_mut(key))
         {
             connection.withdraw_offer();
+            self.losses.push_back((id.into(), Loss::Nothing));
         }
     }
 

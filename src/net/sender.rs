@@ -69,7 +69,9 @@ impl MessageSender {
         body: impl Into<Body>,
     ) -> MessageStatus {
         let (resolver, status) = self.promise();
-        self.send_then(peer, body.into(), AckUse::Held, |outcome, _| resolver.settle(outcome));
+        self.send_then(peer, body.into(), AckUse::Held { aligned_at: 0 }, |outcome, _| {
+            resolver.settle(outcome);
+        });
         status
     }
 
@@ -117,13 +119,13 @@ impl MessageSender {
             });
         };
         let target = match ack_use {
-            AckUse::Held => AckTarget::Caller,
+            AckUse::Held { aligned_at } => AckTarget::Caller { aligned_at },
             AckUse::Incidental => AckTarget::Budget,
             AckUse::Written(sink) => {
                 AckTarget::Sink(Spooler::new(self.threads().engine.clone(), sink))
             }
         };
-        let (size, limit) = (body.len(), self.config().limits.largest_message());
+        let (size, limit) = (body.len(), self.config().limits.largest_message(true));
         if size > limit as u64 {
             return completion(Err(NetError::TooLarge { size, limit }), &self.shared);
         }
@@ -207,8 +209,10 @@ impl Drop for CancelOnDrop {
 
 /// What the body of an ack is for.
 pub(crate) enum AckUse {
-    /// It is what the caller asked for, and so the caller's memory.
-    Held,
+    /// It is what the caller asked for, and so the caller's memory. Its byte at that offset is aligned.
+    Held {
+        aligned_at: usize,
+    },
     /// It should be next to nothing, so a large one counts in the budget.
     Incidental,
     Written(Box<dyn Write + Send>),

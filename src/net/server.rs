@@ -51,7 +51,9 @@ impl Server {
     ) {
         let (dialect, acks) = peers.way_back_to(peer);
         let Some(room) = self.admission.room_for(peer, acks) else { return };
-        let mut request = Request { sender, dialect, body, is_crowded: room != Room::Any };
+        let is_on_link = peer.node().is_none();
+        let mut request =
+            Request { sender, dialect, body, is_crowded: room != Room::Any, is_on_link };
         if room != Room::None
             && let Some(answer) = self.answer_on_loop(&request)
         {
@@ -112,7 +114,7 @@ impl Server {
         id: i32,
         answer: Result<Body, Refusal>,
     ) {
-        let (now, limit) = (peers.now(), self.context.config.limits.largest_message());
+        let now = peers.now();
         let connection = match peers.connection_back(peer) {
             Ok(connection) => connection,
             Err(cause) => {
@@ -120,6 +122,7 @@ impl Server {
                 return peers.lose_acks(peer);
             }
         };
+        let limit = self.context.config.limits.largest_message(connection.is_link());
         let Refusal(mut text) = match answer {
             Ok(body) if body.len() <= limit as u64 => {
                 return connection.send_ack(Envelope::ack(self.context.next_id(), id), body, now);

@@ -159,7 +159,7 @@ impl BlockStore {
                 reader.open().map(|()| None)
             } else if reader.level().uses_memory() && origin == Origin::Peer {
                 self.cache(id, generation, size, origin, || {
-                    let buffer = self.catalog.pool.take(size as usize, true);
+                    let buffer = self.catalog.pool.take_aligned(size as usize, 0);
                     buffer.fill_with(SPAN, |span| reader.read_span(span)).map(Content::Bytes)
                 })
             } else {
@@ -170,6 +170,11 @@ impl BlockStore {
                 cached => return Ok(Some(cached?.map_or(Found::File(reader), Found::Memory))),
             }
         }
+    }
+
+    /// Finds a block of which a peer wants only a part, and so leaves it where it is.
+    pub fn find_in_place(&self, id: &BlockId) -> Result<Option<Found>, StoreError> {
+        Ok(self.look_up(id, Origin::Peer, |_| Ok(()))?.map(|(found, _)| found))
     }
 
     /// Like [`find`](Self::find), for the event loop.

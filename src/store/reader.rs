@@ -14,6 +14,7 @@ use super::index::Index;
 use super::memory::Slot;
 use super::{Content, StoreError};
 use crate::block::{BlockId, StorageLevel};
+use crate::buffer::fill_aligned;
 
 /// A block, where it was found. Nothing has been read from a file yet.
 pub(crate) enum Found {
@@ -68,8 +69,9 @@ pub(crate) struct BlockReader {
     level: StorageLevel,
     stored: Arc<StoredFile>,
     file: Option<File>,
-    /// The start of the next span.
+    /// The start of the next span, and how much of that to leave out.
     position: u64,
+    skipped: usize,
     /// The rest of a span that did not fit the caller's buffer.
     leftover: Bytes,
     is_gone: bool,
@@ -90,6 +92,7 @@ impl BlockReader {
             stored,
             file: None,
             position: 0,
+            skipped: 0,
             leftover: Bytes::new(),
             is_gone: false,
         })
@@ -105,6 +108,7 @@ impl BlockReader {
             stored: Arc::clone(&self.stored),
             file: None,
             position: 0,
+            skipped: 0,
             leftover: Bytes::new(),
             is_gone: false,
         }
@@ -112,6 +116,12 @@ impl BlockReader {
 
     pub fn len(&self) -> u64 {
         self.stored.len()
+    }
+
+    /// Has [`read_into`](Self::read_into) start at `offset`, which is within the block.
+    pub fn starting_at(self, offset: u64) -> Self {
+        let skipped = offset % SPAN as u64;
+        Self { position: offset - skipped, skipped: skipped as usize, ..self }
     }
 
     pub fn level(&self) -> StorageLevel {
@@ -135,9 +145,9 @@ impl BlockReader {
     }
 
     pub fn read_all(&mut self) -> Result<Bytes, StoreError> {
-        let mut bytes = vec![0; self.len() as usize];
-        bytes.chunks_mut(SPAN).try_for_each(|span| self.read_span(span))?;
-        Ok(bytes.into())
+        fill_aligned(self.len() as usize, 0, |bytes| {
+            bytes.chunks_mut(SPAN).try_for_each(|span| self.read_span(span))
+        })
     }
 
     pub(super) fn next_span(&mut self) -> Result<Option<Bytes>, StoreError> {
@@ -153,9 +163,12 @@ impl BlockReader {
         if self.leftover.is_empty() {
             match buffer.get_mut(..self.span_len()) {
                 Some([]) => return Ok(0),
-                Some(span) => return self.read_span(span).map(|()| span.len()),
-                None => self.leftover = self.next_span()?.unwrap_or_default(),
+                Some(span) if self.skipped == 0 => {
+                    return self.read_span(span).map(|()| span.len());
+                }
+                _ => self.leftover = self.next_span()?.unwrap_or_default(),
             }
+            self.leftover.advance(std::mem::take(&mut self.skipped));
         }
         let count = buffer.len().min(self.leftover.len());
         self.leftover.copy_to_slice(&mut buffer[..count]);

@@ -26,6 +26,8 @@ pub struct Deframer {
     checks: Checks,
     /// The checksum of the current chunk so far, and what it must come to.
     checksum: Option<(crc32fast::Hasher, u32)>,
+    /// The id of the message that begins next, and how much longer it is than its headers say.
+    announced: Option<(i32, usize)>,
     /// The start of a header whose end has not arrived.
     torn_header: Vec<u8>,
     /// The message whose chunk is being read, and how much of that chunk is to come.
@@ -96,6 +98,7 @@ impl Deframer {
             first: None,
             checks: Checks::None,
             checksum: None,
+            announced: None,
             torn_header: Vec::new(),
             current: None,
             between_chunks: BTreeMap::new(),
@@ -142,8 +145,10 @@ impl Deframer {
             Some(current) => current,
             None => match self.take_header(input)? {
                 Some((_, Mark::Frame(frame))) => {
-                    if let Some(Frame::Reset { id }) = frame {
-                        self.take_unfinished(id);
+                    match frame {
+                        Some(Frame::Reset { id }) => _ = self.take_unfinished(id),
+                        Some(Frame::Length { id, more }) => self.announced = Some((id, more)),
+                        _ => {}
                     }
                     return Ok(Some(Item::Frame(frame)));
                 }
@@ -270,9 +275,12 @@ impl Deframer {
         Ok(Some((header, mark)))
     }
 
-    fn message_of(&mut self, header: ChunkHeader) -> Result<Unfinished, FrameError> {
+    fn message_of(&mut self, mut header: ChunkHeader) -> Result<Unfinished, FrameError> {
         let (id, chunk) = (header.envelope.id, header.chunk_size);
         let Some(message) = self.take_unfinished(id) else {
+            if let Some((_, more)) = self.announced.take().filter(|&(next, _)| next == id) {
+                header.total_size = header.total_size.saturating_add(more);
+            }
             if chunk < header.total_size && self.between_chunks.len() >= self.max_partial {
                 return Err(FrameError::TooManyPartial(self.max_partial));
             }
@@ -280,7 +288,7 @@ impl Deframer {
         };
         let was = message.first.total_size;
         let missing = was - message.received;
-        if header.total_size != was {
+        if header.total_size != link::size_in_header(was) {
             Err(FrameError::SizeChanged { id, was, now: header.total_size })
         } else if chunk > missing {
             Err(FrameError::Overrun { id, chunk, missing })

@@ -10,13 +10,18 @@
 
 use std::net::SocketAddr;
 
-use super::{ChunkHeader, Dialect, Envelope, FrameError};
+use super::{ChunkHeader, Dialect, Envelope, FrameError, MAX_MESSAGE_SIZE};
 
 /// How much of each message may be sent before its receiver has granted more.
 pub const INITIAL_WINDOW: usize = 2 << 20;
 /// A receiver holds a chunk whole until it has checked it.
 pub const LARGEST_CHUNK: usize = 1 << 20;
+/// The largest body on a link: 4 TiB.
+pub const LARGEST_MESSAGE: usize = 4_usize.saturating_mul(GIB).saturating_mul(1024);
+/// A window's limit is rounded up to a multiple of this.
+pub const WINDOW_UNIT: usize = 4096;
 
+const GIB: usize = 1 << 30;
 /// The top 12 bits of the security flag. A kind follows in 4 bits, and the header's check in 16.
 const MAGIC: u16 = 0xb5c0;
 const DATA: u16 = 0;
@@ -38,6 +43,8 @@ pub enum Frame {
     Stop { id: i32 },
     /// Its sender will send no more of message `id`.
     Reset { id: i32 },
+    /// The next chunk begins message `id`, which is longer than its headers say by this many bytes.
+    Length { id: i32, more: usize },
 }
 
 /// What a header says of the link.
@@ -59,9 +66,10 @@ impl Frame {
     pub fn encode(self, sender: SocketAddr) -> Vec<u8> {
         let (kind, id, ack_id) = match self {
             Self::Ping => (2, 1, 0),
-            Self::Window { id, limit } => (3, id, limit as i32),
+            Self::Window { id, limit } => (3, id, limit.div_ceil(WINDOW_UNIT) as i32),
             Self::Stop { id } => (4, id, 0),
             Self::Reset { id } => (5, id, 0),
+            Self::Length { id, more } => (6, id, (more / GIB) as i32),
         };
         let (dialect, envelope, mut bytes) = (Dialect::V1_1, Envelope::ack(id, ack_id), Vec::new());
         ChunkHeader { dialect, envelope, total_size: 0, chunk_size: 0, sender }.encode(&mut bytes);
@@ -70,14 +78,21 @@ impl Frame {
     }
 
     fn decode(kind: u16, id: i32, ack_id: i32) -> Option<Self> {
+        let bytes = |unit: usize| unit.saturating_mul(ack_id.max(0) as usize).min(LARGEST_MESSAGE);
         match kind {
             2 => Some(Self::Ping),
-            3 => Some(Self::Window { id, limit: ack_id.max(0) as usize }),
+            3 => Some(Self::Window { id, limit: bytes(WINDOW_UNIT) }),
             4 => Some(Self::Stop { id }),
             5 => Some(Self::Reset { id }),
+            6 => Some(Self::Length { id, more: bytes(GIB) }),
             _ => None,
         }
     }
+}
+
+/// What headers give as the total of a message of `size` bytes. A [`Frame::Length`] gives the rest.
+pub fn size_in_header(size: usize) -> usize {
+    if size > MAX_MESSAGE_SIZE { GIB + size % GIB } else { size }
 }
 
 /// Seals `header`, which is all of one in dialect 1.1, for a chunk whose CRC-32 is `checksum`.

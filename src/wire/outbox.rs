@@ -212,6 +212,10 @@ impl Outbox {
         self.framing
     }
 
+    pub(crate) fn largest_message(&self) -> usize {
+        if self.framing == Framing::Linked { link::LARGEST_MESSAGE } else { MAX_MESSAGE_SIZE }
+    }
+
     pub(crate) fn set_framing(&mut self, framing: Framing) {
         self.framing = framing;
     }
@@ -272,7 +276,10 @@ impl Outbox {
         parts: Parts,
         weight: usize,
     ) {
-        assert!(size <= MAX_MESSAGE_SIZE, "a message of {size} bytes does not fit in a header");
+        assert!(
+            size <= self.largest_message(),
+            "a message of {size} bytes does not fit in a header"
+        );
         let ready = Parts::new();
         let mut message = Outgoing {
             envelope,
@@ -450,7 +457,12 @@ impl Outbox {
     }
 
     fn stage_chunk(&mut self, chunk_size: usize, message: &mut Outgoing) {
-        let Outgoing { envelope, size: total_size, .. } = *message;
+        let Outgoing { envelope, size, unsent, .. } = *message;
+        let total_size = link::size_in_header(size);
+        if total_size < size && unsent == size {
+            let length = Frame::Length { id: envelope.id, more: size - total_size };
+            self.staged.push(length.encode(self.sender).into());
+        }
         let header = ChunkHeader {
             dialect: self.dialect,
             envelope,

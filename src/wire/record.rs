@@ -5,6 +5,9 @@ use bytes::{Buf, BufMut, Bytes};
 use super::utf16::{self, TextError};
 use crate::block::{BlockId, RawLevel};
 
+/// A Put or Got that is too long for its size field has there the negated count of these in its data.
+const GIB: usize = 1 << 30;
+
 /// What a record asks or tells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RecordKind {
@@ -85,11 +88,15 @@ impl RecordHead {
         8 + utf16::encoded_len(self.id.name()) + after_name
     }
 
-    /// Appends the head. A record too long for its size field is also too long for any message.
+    /// Appends the head. A record too long for its size field gets the long form, which only a link carries.
     pub fn encode(&self, out: &mut Vec<u8>) {
         let len = self.encoded_len();
         out.reserve(len);
-        out.put_i32((len - 4 + self.data_len) as i32);
+        let (size, length) = match i32::try_from((len - 4).saturating_add(self.data_len)) {
+            Ok(size) => (size, self.data_len),
+            Err(_) => (((self.data_len / GIB) as i32).wrapping_neg(), self.data_len % GIB),
+        };
+        out.put_i32(size);
         out.put_i32(match self.kind {
             RecordKind::Get => 1,
             RecordKind::Got => 2,
@@ -102,14 +109,14 @@ impl RecordHead {
             out.put_i32(level.replication);
         }
         if matches!(self.kind, RecordKind::Got | RecordKind::Put(_)) {
-            out.put_i32(self.data_len as i32);
+            out.put_i32(length as i32);
         }
     }
 
     /// Takes a head off the front of `input`, which need not hold the data.
     pub fn decode(input: &mut &[u8]) -> Result<Self, RecordError> {
-        let size = usize::try_from(int(input)?).map_err(|_| RecordError::Truncated)?;
-        let at_hand = size.min(input.len());
+        let size = int(input)?;
+        let at_hand = usize::try_from(size).map_or(input.len(), |size| size.min(input.len()));
         let mut record = &input[..at_hand];
         let kind = int(&mut record)?;
         let name = utf16::decode(&mut record).map_err(|error| match error {
@@ -129,10 +136,20 @@ impl RecordHead {
         let has_length = matches!(kind, RecordKind::Got | RecordKind::Put(_));
         let claimed = has_length.then(|| int(&mut record)).transpose()?;
         let head_len = at_hand - record.len();
-        let held = size - head_len;
-        if let Some(claimed) = claimed.filter(|&claimed| claimed != held as i32) {
-            return Err(RecordError::DataLength { id, claimed, held });
-        }
+        let held = match (usize::try_from(size), claimed) {
+            (Ok(size), Some(claimed)) if claimed != (size - head_len) as i32 => {
+                return Err(RecordError::DataLength { id, claimed, held: size - head_len });
+            }
+            (Ok(size), _) => size - head_len,
+            (Err(_), Some(rest @ 0..0x4000_0000)) => {
+                let held = (size.unsigned_abs() as usize)
+                    .checked_mul(GIB)
+                    .map(|most| most + rest as usize);
+                held.filter(|held| head_len + held > i32::MAX as usize)
+                    .ok_or(RecordError::Truncated)?
+            }
+            (Err(_), _) => return Err(RecordError::Truncated),
+        };
         input.advance(head_len);
         Ok(Self { kind, id, data_len: held })
     }

@@ -215,7 +215,7 @@ fn a_closure_that_cannot_open_its_stream_gives_its_error_as_the_source() {
     let denied = || io::Error::from(io::ErrorKind::PermissionDenied);
     let put = client.try_put_streamed_async(peer.id(), &id("a"), move || Err(denied()), DISK);
     let get = client
-        .try_get_streamed_async(vec![peer.id()], &id("a"), move || Err::<Vec<u8>, _>(denied()));
+        .try_get_streamed_async(vec![peer.id()], &id("a"), .., move || Err::<Vec<u8>, _>(denied()));
     for error in [put.wait().unwrap_err(), get.wait().unwrap_err()] {
         let source = error.source().and_then(|source| source.downcast_ref::<io::Error>());
         assert_eq!(source.map(io::Error::kind), Some(io::ErrorKind::PermissionDenied), "{error}");

@@ -1,4 +1,4 @@
-//! Reading standard input and parts of files.
+//! The standard streams, scratch space and parts of files.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -8,10 +8,21 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use blockwire::Body;
+use tempfile::SpooledTempFile;
 
 /// As a file, it has a size and can be read by position if it was redirected from one.
 pub fn standard_input() -> io::Result<File> {
     io::stdin().as_fd().try_clone_to_owned().map(File::from)
+}
+
+/// As a file, it is not searched for line ends.
+pub fn standard_output() -> io::Result<File> {
+    io::stdout().as_fd().try_clone_to_owned().map(File::from)
+}
+
+/// Holds a block that comes from a pipe or goes to one. A large one moves to a temporary file.
+pub fn scratch_file() -> SpooledTempFile {
+    SpooledTempFile::new(64 << 20)
 }
 
 /// It reads by position, so any number of these can stream from one file at once.

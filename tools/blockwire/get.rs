@@ -1,20 +1,23 @@
 //! `blockwire get`
 
-use std::fs::{self, Permissions};
-use std::io::{self, Write};
+use std::fs::{self, File, Permissions};
+use std::io::{self, Seek, Write};
+use std::ops::RangeInclusive;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::slice;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use blockwire::master::BlockManagerMaster;
 use blockwire::{BlockClient, BlockId};
 use tempfile::NamedTempFile;
 
+use crate::files::{scratch_file, standard_output};
 use crate::interrupt::Interrupt;
 use crate::options::{Dial, Target};
 use crate::progress::wait_showing;
+use crate::size::parse_size;
 
 /// Fetch a block from a node, or from wherever the master says it is
 #[derive(clap::Args, Debug)]
@@ -27,6 +30,10 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
 
+    /// Only these bytes, counted from 0 and with both ends included. Without END, up to the last
+    #[arg(long, value_name = "START-END", default_value = "0-", hide_default_value = true, value_parser = parse_range)]
+    range: RangeInclusive<u64>,
+
     #[command(flatten)]
     target: Target,
 
@@ -34,7 +41,7 @@ pub struct Args {
     dial: Dial,
 }
 
-pub fn run(Args { block, output, target, dial }: Args) -> Result<ExitCode> {
+pub fn run(Args { block, output, range, target, dial }: Args) -> Result<ExitCode> {
     let (connections, master) = target.connect(&dial)?;
     let client = BlockClient::new(connections.sender());
     let received = || connections.stats().bytes_received;
@@ -53,19 +60,31 @@ pub fn run(Args { block, output, target, dial }: Args) -> Result<ExitCode> {
     {
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
         let interrupt = Interrupt::catch()?;
-        let get = client.try_get_streamed_async(holders, &block, move || Replacement::of(&path));
+        let get =
+            client.try_get_streamed_async(holders, &block, range, move || Replacement::of(&path));
         // A signal ends the wait, and dropping the connections then removes the partial file.
         let whole = wait_showing(get, None, || Ok(interrupt.check().map(|()| received())?))?;
         return Ok(whole.with_context(not_found)?.persist().map(|()| ExitCode::SUCCESS)?);
     }
     // A pipe cannot take back part of a block, so nothing is written before all of it has come.
-    let bytes = wait_showing(client.get_from_any_async(holders, &block), None, || Ok(received()))?
-        .with_context(not_found)?;
+    let get = client.try_get_streamed_async(holders, &block, range, || Ok(scratch_file()));
+    let mut whole = wait_showing(get, None, || Ok(received()))?.with_context(not_found)?;
+    whole.rewind()?;
     match path {
-        Some(path) => fs::write(&path, bytes).with_context(|| format!("cannot write {path:?}"))?,
-        None => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())?,
-    }
+        Some(path) => File::create(&path)
+            .and_then(|mut file| io::copy(&mut whole, &mut file))
+            .with_context(|| format!("cannot write {path:?}"))?,
+        None => io::copy(&mut whole, &mut standard_output()?)?,
+    };
     Ok(ExitCode::SUCCESS)
+}
+
+fn parse_range(text: &str) -> Result<RangeInclusive<u64>> {
+    let (start, end) = text.split_once('-').context("use START-END, such as 0-1023")?;
+    let size = |text| parse_size(text).map_err(anyhow::Error::msg);
+    let range = size(start)?..=if end.is_empty() { u64::MAX } else { size(end)? };
+    ensure!(!range.is_empty(), "END lies before START");
+    Ok(range)
 }
 
 /// A file that is written beside its path and then renamed, so that the path never holds part of a block.

@@ -1,17 +1,17 @@
 //! `blockwire put`
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Seek};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use blockwire::wire::MAX_MESSAGE_SIZE;
 use blockwire::{BlockClient, BlockId, Body, Bytes, ConnectionManagerId, StorageLevel};
+use tempfile::SpooledData;
 
-use crate::files::{file_body, standard_input};
+use crate::files::{file_body, scratch_file, standard_input};
 use crate::options::{DEFAULT_NODE, Dial};
 use crate::progress::wait_showing;
 
@@ -82,10 +82,12 @@ impl Source {
             let range = file.stream_position()?..metadata.len();
             return Ok(Self::Streamed(Arc::new(file), range));
         }
-        // One byte more than a message holds is enough to have it refused.
-        let mut bytes = Vec::new();
-        file.take(MAX_MESSAGE_SIZE as u64 + 1).read_to_end(&mut bytes)?;
-        Ok(Self::Whole(bytes.into()))
+        let mut scratch = scratch_file();
+        let len = io::copy(&mut file, &mut scratch)?;
+        Ok(match scratch.into_inner() {
+            SpooledData::InMemory(bytes) => Self::Whole(bytes.into_inner().into()),
+            SpooledData::OnDisk(file) => Self::Streamed(Arc::new(file), 0..len),
+        })
     }
 
     fn body(&self) -> Body {

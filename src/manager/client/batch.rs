@@ -6,14 +6,14 @@ use foldhash::HashMap;
 use super::get::absent_or_failed;
 use super::retry::Exchange;
 use crate::block::BlockId;
+use crate::buffer::{aligned, copy_aligned};
 use crate::manager::Error;
-use crate::manager::protocol::unpinned;
+use crate::manager::protocol::got_head_len;
 use crate::net::{AckUse, Body, ConnectionManagerId, NetError, Resolver};
-use crate::wire::{Absence, Record, RecordHead, RecordKind, decode_records};
+use crate::wire::{Absence, Filler, Record, RecordHead, RecordKind, decode_records};
 
 /// Few enough that reading one reply does not hold the loop up.
 const BLOCKS_PER_REQUEST: usize = 2048;
-const COPIED_BELOW: usize = 16 << 10;
 
 /// One result for each block asked for, in the same order. `None` is a block that the node lacks.
 pub(in crate::manager) type BatchResults = Vec<Result<Option<Bytes>, Error>>;
@@ -35,8 +35,14 @@ impl BatchGet {
     }
 
     fn read_reply(&mut self, peer: ConnectionManagerId, group: &[usize], reply: Bytes) {
-        let size = reply.len();
-        let own = |data: Bytes| if data.len() < COPIED_BELOW { unpinned(data, size) } else { data };
+        // Keeping a small block must not keep the whole reply.
+        let own = |data: Bytes| {
+            if data.len() < Filler::FOR_BLOCKS_FROM {
+                copy_aligned(&data, 0)
+            } else {
+                aligned(data)
+            }
+        };
         // Gots nearly always come in the order of their Gets, and then need no map.
         let mut unmatched = group.iter().copied().peekable();
         let mut others = HashMap::default();
@@ -96,7 +102,12 @@ impl Exchange for BatchGet {
             RecordHead { kind: RecordKind::Get, id: self.ids[at].clone(), data_len: 0 }
                 .encode(&mut body);
         }
-        Ok((body.into(), AckUse::Held))
+        // The answer to a single Get has no filler.
+        let aligned_at = match self.groups.last().map(Vec::as_slice) {
+            Some(&[only]) => got_head_len(&self.ids[only]),
+            _ => 0,
+        };
+        Ok((body.into(), AckUse::Held { aligned_at }))
     }
 
     fn finish(mut self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {

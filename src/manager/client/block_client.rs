@@ -1,6 +1,7 @@
 //! The calls that one node makes of others.
 
 use std::io::{self, Write};
+use std::ops::RangeBounds;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use super::batch::BatchGet;
 use super::control::Control;
 use super::get::Get;
 use super::get_streamed::StreamedGet;
+use super::part::Part;
 use super::put::{Put, PutReceipt};
 use super::retry::{Exchange, Patience, Retrying};
 use super::stream::{BlockStream, Channel};
@@ -123,7 +125,8 @@ impl BlockClient {
         })
     }
 
-    /// A block from `peer`, or `None` if it has none of that name.
+    /// A block from `peer`, or `None` if it has none of that name. From 4 KiB on, its bytes start
+    /// on a 64-byte boundary, as do those of every other get and fetch.
     pub fn get(&self, peer: ConnectionManagerId, id: &BlockId) -> Result<Option<Bytes>, Error> {
         self.get_async(peer, id).wait()
     }
@@ -134,7 +137,37 @@ impl BlockClient {
         peer: ConnectionManagerId,
         id: &BlockId,
     ) -> Promise<Option<Bytes>, Error> {
-        self.begin(peer, |resolver| Get { id: id.clone(), resolver })
+        self.get_range_async(peer, id, ..)
+    }
+
+    /// The bytes of a block in `range`, as far as the block goes. Spark and nodes of the first
+    /// release send all of it, and it is cut here.
+    ///
+    /// ```
+    /// # use blockwire::{BlockId, BlockManager, StorageLevel};
+    /// # let node = BlockManager::start(Default::default())?;
+    /// let id = BlockId::new("greeting")?;
+    /// node.put(&id, "hello", StorageLevel::DISK_ONLY)?;
+    /// assert_eq!(node.client().get_range(node.id(), &id, 3..100)?.unwrap(), "lo");
+    /// # Ok::<(), blockwire::Error>(())
+    /// ```
+    pub fn get_range(
+        &self,
+        peer: ConnectionManagerId,
+        id: &BlockId,
+        range: impl RangeBounds<u64>,
+    ) -> Result<Option<Bytes>, Error> {
+        self.get_range_async(peer, id, range).wait()
+    }
+
+    /// [`get_range`](Self::get_range) without waiting.
+    pub fn get_range_async(
+        &self,
+        peer: ConnectionManagerId,
+        id: &BlockId,
+        range: impl RangeBounds<u64>,
+    ) -> Promise<Option<Bytes>, Error> {
+        self.begin(peer, |resolver| Get { id: id.clone(), part: Part::of(range), resolver })
     }
 
     /// Several blocks from `peer` in few messages. There is one result for each id, in order, and
@@ -203,21 +236,23 @@ impl BlockClient {
         id: &BlockId,
         open: impl Fn() -> W + Send + Sync + 'static,
     ) -> Promise<Option<W>, Error> {
-        self.try_get_streamed_async(holders, id, move || Ok(open()))
+        self.try_get_streamed_async(holders, id, .., move || Ok(open()))
     }
 
-    /// The same with an `open` that can fail, which fails the get with [`Sink`](crate::NetError::Sink).
+    /// The same for a `range` of the block, with an `open` that can fail, which fails the get with [`Sink`](crate::NetError::Sink).
     pub fn try_get_streamed_async<W: Write + Send + 'static>(
         &self,
         holders: Vec<ConnectionManagerId>,
         id: &BlockId,
+        range: impl RangeBounds<u64>,
         open: impl Fn() -> io::Result<W> + Send + Sync + 'static,
     ) -> Promise<Option<W>, Error> {
-        let open = Arc::new(open);
+        let (open, part) = (Arc::new(open), Part::of(range));
         let (resolver, promise) = self.sender.promise();
         let get = move |client: &Self, holder, id: &BlockId| {
             client.begin(holder, |resolver| StreamedGet {
                 id: id.clone(),
+                part: part.clone(),
                 open: Arc::clone(&open),
                 writer: None,
                 resolver,
@@ -227,11 +262,18 @@ impl BlockClient {
         promise
     }
 
-    /// A block from the first of `holders` that delivers it, as a stream that the caller pulls.
-    pub fn stream(&self, holders: Vec<ConnectionManagerId>, id: &BlockId) -> BlockStream {
+    /// A `range` of a block, or with `..` all of it, as a stream that the caller pulls. It comes
+    /// from the first of `holders` that delivers it.
+    pub fn stream(
+        &self,
+        holders: Vec<ConnectionManagerId>,
+        id: &BlockId,
+        range: impl RangeBounds<u64>,
+    ) -> BlockStream {
         let ((client, cancel), channel) = (self.clone().cancellable(), Arc::<Channel>::default());
         let (writers, ending, name) = (Arc::clone(&channel), Arc::clone(&channel), id.clone());
-        let whole = client.get_streamed_async(holders, id, move || writers.begin_attempt());
+        let whole =
+            client.try_get_streamed_async(holders, id, range, move || Ok(writers.begin_attempt()));
         whole.then(move |outcome| ending.end(name, outcome));
         BlockStream::new(channel, cancel)
     }

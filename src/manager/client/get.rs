@@ -2,29 +2,38 @@
 
 use bytes::Bytes;
 
+use super::part::Part;
 use super::retry::Exchange;
 use crate::block::BlockId;
+use crate::buffer::{aligned, copy_aligned};
 use crate::manager::Error;
-use crate::manager::protocol::record_body;
+use crate::manager::protocol::got_head_len;
 use crate::net::{AckUse, Body, ConnectionManagerId, NetError, Resolver};
 use crate::wire::{Absence, RecordKind, decode_records};
 
 pub(super) struct Get {
     pub id: BlockId,
+    pub part: Part,
     pub resolver: Resolver<Option<Bytes>, Error>,
 }
 
 impl Exchange for Get {
     fn request(&mut self) -> Result<(Body, AckUse), NetError> {
-        Ok((record_body(RecordKind::Get, &self.id, Body::default()), AckUse::Held))
+        Ok((self.part.request(&self.id), AckUse::Held { aligned_at: got_head_len(&self.id) }))
     }
 
     fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {
+        if let Some(part) = self.part.instead_after(ack.as_ref().err()) {
+            return Some(Self { part, ..self });
+        }
         let read = |ack| {
             for record in decode_records(ack) {
                 let record = record.map_err(|cause| Error::BadReply { peer, cause })?;
                 if record.kind == RecordKind::Got && record.id == self.id {
-                    return Ok(Some(record.data));
+                    return Ok(Some(match self.part.wanted_of(record.data.len()) {
+                        all if all.len() == record.data.len() => aligned(record.data),
+                        part => copy_aligned(&record.data[part], 0),
+                    }));
                 }
             }
             Ok(None)

@@ -6,15 +6,16 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::get::absent_or_failed;
+use super::part::Part;
 use super::retry::{Exchange, open_stream};
 use crate::block::BlockId;
 use crate::manager::Error;
-use crate::manager::protocol::record_body;
 use crate::net::{AckUse, Body, ConnectionManagerId, Lent, NetError, Resolver};
 use crate::wire::{RecordError, RecordHead, RecordKind};
 
 pub(super) struct StreamedGet<W, F> {
     pub id: BlockId,
+    pub part: Part,
     pub open: Arc<F>,
     /// The writer of the attempt that is out.
     pub writer: Option<Lent<GotWriter<W>>>,
@@ -24,7 +25,10 @@ pub(super) struct StreamedGet<W, F> {
 /// Passes on the data of the Got that an ack begins with.
 pub(super) struct GotWriter<W> {
     id: BlockId,
+    part: Part,
     inner: W,
+    /// The length of the data.
+    len: usize,
     /// How much of the data is to come. `None` until the head has been read, or if it is no such Got.
     left: Option<Result<usize, RecordError>>,
     has_begun: bool,
@@ -35,10 +39,16 @@ impl<W: Write + Send + 'static, F: Fn() -> io::Result<W> + Send + Sync + 'static
 {
     fn request(&mut self) -> Result<(Body, AckUse), NetError> {
         let inner = open_stream(&*self.open).map_err(NetError::Sink)?;
-        let (lent, sink) =
-            Lent::new(GotWriter { id: self.id.clone(), inner, left: None, has_begun: false });
+        let (lent, sink) = Lent::new(GotWriter {
+            id: self.id.clone(),
+            part: self.part.clone(),
+            inner,
+            len: 0,
+            left: None,
+            has_begun: false,
+        });
         self.writer = Some(lent);
-        Ok((record_body(RecordKind::Get, &self.id, Body::default()), sink))
+        Ok((self.part.request(&self.id), sink))
     }
 
     fn has_engine_code(&self) -> bool {
@@ -46,6 +56,9 @@ impl<W: Write + Send + 'static, F: Fn() -> io::Result<W> + Send + Sync + 'static
     }
 
     fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {
+        if let Some(part) = self.part.instead_after(ack.as_ref().err()) {
+            return Some(Self { part, writer: None, ..self });
+        }
         let take = |GotWriter { inner, left, .. }| match left {
             None => Ok(None),
             Some(Ok(0)) => Ok(Some(inner)),
@@ -71,10 +84,13 @@ impl<W: Write> Write for GotWriter<W> {
                 (head.kind == RecordKind::Got && head.id == self.id).then_some(head.data_len)
             };
             self.left = RecordHead::decode(&mut data).map(size_if_ours).transpose();
+            self.len = self.left.clone().and_then(Result::ok).unwrap_or(0);
         }
         if let Some(Ok(left)) = &mut self.left {
             let data = &data[..data.len().min(*left)];
-            self.inner.write_all(data)?;
+            let (wanted, done) = (self.part.wanted_of(self.len), self.len - *left);
+            let here = |offset: usize| offset.saturating_sub(done).min(data.len());
+            self.inner.write_all(&data[here(wanted.start)..here(wanted.end)])?;
             *left -= data.len();
         }
         Ok(bytes.len())

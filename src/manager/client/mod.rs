@@ -5,6 +5,7 @@ mod block_client;
 mod control;
 mod get;
 mod get_streamed;
+mod part;
 mod put;
 mod retry;
 mod stream;

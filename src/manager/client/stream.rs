@@ -25,7 +25,7 @@ use crate::net::{CancelOnDrop, NetError};
 /// # let node = BlockManager::start(Default::default())?;
 /// let id = BlockId::new("greeting")?;
 /// node.put(&id, "hello", StorageLevel::DISK_ONLY)?;
-/// assert_eq!(std::io::read_to_string(node.client().stream(vec![node.id()], &id))?, "hello");
+/// assert_eq!(std::io::read_to_string(node.client().stream(vec![node.id()], &id, ..))?, "hello");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct BlockStream {

@@ -18,6 +18,7 @@ use super::failover::Failover;
 use super::node::Node;
 use super::{BlockClient, Error};
 use crate::block::BlockId;
+use crate::buffer::aligned;
 use crate::net::{CancelOnDrop, ConnectionManagerId, Promise};
 
 /// Yields exactly one result for each block, in the order of arrival. It is an iterator, and
@@ -222,8 +223,10 @@ impl Fetch {
     fn read_locally(&self, ids: Vec<BlockId>) -> Promise<BatchResults, Error> {
         let store = self.node.store.clone();
         let (resolver, promise) = self.client.sender().promise();
-        let read =
-            move || resolver.settle(Ok(ids.iter().map(|id| Ok(store.get_bytes(id)?)).collect()));
+        let read = move || {
+            resolver
+                .settle(Ok(ids.iter().map(|id| Ok(store.get_bytes(id)?.map(aligned))).collect()));
+        };
         self.client.sender().threads().handlers.run(read);
         promise
     }

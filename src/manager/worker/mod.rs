@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use self::answer::{Answer, refusal};
-use self::reply::BatchReply;
+use self::reply::{BatchReply, WHOLE};
 use self::spool::PutSpool;
 use super::node::Node;
 use super::protocol::{NodeCall, is_most_of, unpinned};
@@ -20,7 +20,7 @@ use crate::net::{
     Body, Handler, Limits, MessageSender, Promise, Refusal, Request, Responder, Spool,
 };
 use crate::store::{Content, Origin, StoreError};
-use crate::wire::{Record, RecordHead, RecordKind, control, decode_records};
+use crate::wire::{GetRange, Record, RecordHead, RecordKind, control, decode_records};
 
 /// A larger put could evict so many blocks that the loop would notice.
 const LARGEST_PUT_ON_LOOP: usize = 8 << 20;
@@ -60,7 +60,12 @@ impl Handler for BlockManagerWorker {
             RecordKind::Get if request.is_crowded && self.is_large(&id) => None,
             RecordKind::Get => {
                 let found = self.node.store.find_now(&id, Origin::Peer).ok()?;
-                Some(reply::sole(&id, Ok(found), request.dialect))
+                Some(reply::sole(&id, &WHOLE, Ok(found), request.dialect))
+            }
+            GetRange::KIND if !request.is_crowded => {
+                let GetRange { id, range } = range_asked_in(request)?;
+                let found = self.node.store.find_now(&id, Origin::Peer).ok()?;
+                Some(reply::sole(&id, &range, Ok(found), request.dialect))
             }
             RecordKind::Put(level)
                 if self.node.cluster.is_none() && data_len <= LARGEST_PUT_ON_LOOP =>
@@ -170,7 +175,7 @@ impl BlockManagerWorker {
     /// Returns the answer to the Puts, and the reply to the Gets if there were any.
     fn run(
         &self,
-        Request { body, dialect, .. }: &Request,
+        request @ Request { body, dialect, .. }: &Request,
         survey: &Survey,
     ) -> Result<(Answer, Option<Body>), Refusal> {
         let (store, budget) = (&self.node.store, self.sender.budget());
@@ -180,16 +185,19 @@ impl BlockManagerWorker {
         if survey.records == 1
             && let Some(id) = gets.next()
         {
-            reply::check_size([id.clone()].into_iter(), store, self.limits())?;
             return Ok((
                 Answer::default(),
-                Some(reply::sole(&id, store.find(&id, Origin::Peer), *dialect)?),
+                Some(reply::sole(&id, &WHOLE, store.find(&id, Origin::Peer), *dialect)?),
             ));
+        }
+        if let (1, Some(GetRange { id, range })) = (survey.records, range_asked_in(request)) {
+            let got = reply::sole(&id, &range, store.find_in_place(&id), *dialect)?;
+            return Ok((Answer::default(), Some(got)));
         }
         let deferring =
             admit(&budget.answering, survey.cost_of_gets, "answers are waiting for their peers");
         let deferring = deferring.inspect_err(|_| budget.note_shortage())?;
-        let mut reply = deferring.map(|permit| BatchReply::new(store, *dialect, permit));
+        let mut reply = deferring.map(|permit| BatchReply::new(store, request, permit));
         if reply.is_some() {
             reply::check_size(gets, store, self.limits())?;
         }
@@ -258,6 +266,11 @@ impl BlockManagerWorker {
                 .answer(Err("this is a node, not a master, and does not know that request".into())),
         }
     }
+}
+
+fn range_asked_in(request: &Request) -> Option<GetRange> {
+    let record = decode_records(request.body.clone()).next()?.ok()?;
+    GetRange::from_record(&record).filter(|_| request.is_on_link)
 }
 
 fn admit(account: &Account, cost: usize, waiters: &str) -> Result<Option<Permit>, Refusal> {

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 use std::io::{self, Read};
 use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -11,10 +12,10 @@ use foldhash::HashMap;
 use crate::block::BlockId;
 use crate::budget::{Account, Permit};
 use crate::buffer::COPY_BELOW;
-use crate::manager::protocol::record_body;
-use crate::net::{Body, Limits, NetError, Refusal};
+use crate::manager::protocol::{record_body, within};
+use crate::net::{Body, Limits, NetError, Refusal, Request};
 use crate::store::{BlockReader, BlockStore, Content, Found, Origin, StoreError};
-use crate::wire::{Absence, BUSY, Dialect, RecordHead, RecordKind};
+use crate::wire::{Absence, BUSY, Dialect, Filler, RecordHead, RecordKind};
 
 /// A client asks again for the blocks that an error does not name.
 const LONGEST_ERROR: usize = 256 << 10;
@@ -26,14 +27,17 @@ const DEFERRED_AT_A_TIME: usize = 64;
 /// What a block that is not copied takes in a reply: its parts, and its loan or its reader.
 const RECORD_OVERHEAD: usize = 512;
 
+pub(super) const WHOLE: Range<u64> = 0..u64::MAX;
+
 /// The answer to a message that is one Get. A value is encoded here.
 pub(super) fn sole(
     id: &BlockId,
+    range: &Range<u64>,
     found: Result<Option<Found>, StoreError>,
     dialect: Dialect,
 ) -> Result<Body, Refusal> {
     let cause = match found {
-        Ok(Some(found)) => return Ok(record_body(RecordKind::Got, id, data_of(id, found)?)),
+        Ok(Some(found)) => return Ok(record_body(RecordKind::Got, id, data_of(id, found, range)?)),
         Ok(None) => None,
         Err(error) => Some(cause_of_loss(error)?),
     };
@@ -64,8 +68,9 @@ impl<'a> BatchReply<'a> {
         size_of::<(BlockId, usize)>() + id.name().len()
     }
 
-    pub fn new(store: &'a BlockStore, dialect: Dialect, deferring: Permit) -> Self {
-        let gots = Gots::new(deferring.account().clone());
+    pub fn new(store: &'a BlockStore, request: &Request, deferring: Permit) -> Self {
+        let layout = Layout { position: 0, has_fillers: request.is_on_link };
+        let (gots, dialect) = (Gots::new(deferring.account().clone(), layout), request.dialect);
         let (deferred, absences, encoded) = Default::default();
         Self { store, dialect, gots, deferred, deferring: Arc::new(deferring), absences, encoded }
     }
@@ -112,12 +117,16 @@ impl<'a> BatchReply<'a> {
     }
 
     fn append_deferred(&mut self) {
-        let len: usize = self.deferred.iter().map(|(id, size)| record_size(id, *size)).sum();
+        let mut layout = self.gots.layout;
+        for (id, size) in &self.deferred {
+            self.gots.layout.place(&got_head(id, *size));
+        }
+        let len = self.gots.layout.position - layout.position;
         let mut blocks = mem::take(&mut self.deferred).into_iter();
         let (store, permit) = (self.store.clone(), Arc::clone(&self.deferring));
         let next = move || {
             let _counts_the_list = &permit;
-            let mut gots = Gots::new(Account::unlimited());
+            let mut gots = Gots::new(Account::unlimited(), layout);
             for (id, size) in blocks.by_ref().take(DEFERRED_AT_A_TIME) {
                 match store.peek(&id)? {
                     Some(found) if found.size() == size as u64 && !found.is_value() => {
@@ -130,6 +139,7 @@ impl<'a> BatchReply<'a> {
                     break;
                 }
             }
+            layout = gots.layout;
             Ok(gots.finish())
         };
         self.gots.flush();
@@ -137,9 +147,26 @@ impl<'a> BatchReply<'a> {
     }
 }
 
+/// Where the next record goes in its message.
+#[derive(Clone, Copy)]
+struct Layout {
+    position: usize,
+    has_fillers: bool,
+}
+
+impl Layout {
+    /// Moves past `got`, and returns what must go before it.
+    fn place(&mut self, got: &RecordHead) -> Option<Filler> {
+        let filler = self.has_fillers.then(|| Filler::before(got, self.position));
+        self.position += filler.map_or(0, Filler::len) + got.encoded_len() + got.data_len;
+        filler
+    }
+}
+
 /// Got records, whose memory counts in an account.
 struct Gots {
     account: Account,
+    layout: Layout,
     body: Body,
     /// Records that follow `body`. Copying a small block costs less than queueing it.
     gathered: Vec<u8>,
@@ -148,8 +175,8 @@ struct Gots {
 }
 
 impl Gots {
-    fn new(account: Account) -> Self {
-        Self { account, body: Body::default(), gathered: Vec::new(), held: 0, lent: 0 }
+    fn new(account: Account, layout: Layout) -> Self {
+        Self { account, layout, body: Body::default(), gathered: Vec::new(), held: 0, lent: 0 }
     }
 
     fn has_room(&self) -> bool {
@@ -167,7 +194,7 @@ impl Gots {
             }
             other => {
                 self.lent += if let Found::Memory(_) = other { other.size() as usize } else { 0 };
-                self.append(id, data_of(id, other)?.counted());
+                self.append(id, data_of(id, other, &WHOLE)?.counted());
             }
         }
         Ok(())
@@ -182,7 +209,11 @@ impl Gots {
     /// Returns its length.
     fn gather_head(&mut self, id: &BlockId, data_len: usize) -> usize {
         let before = self.gathered.len();
-        RecordHead { kind: RecordKind::Got, id: id.clone(), data_len }.encode(&mut self.gathered);
+        let head = got_head(id, data_len);
+        if let Some(filler) = self.layout.place(&head) {
+            filler.encode(&mut self.gathered);
+        }
+        head.encode(&mut self.gathered);
         self.gathered.len() - before
     }
 
@@ -202,33 +233,38 @@ impl Gots {
     }
 }
 
-/// Refuses, before anything is read, a request whose answer could not be sent.
+/// Refuses, before anything is read, a batch whose answer could not be sent.
 pub(super) fn check_size(
     ids: impl Iterator<Item = BlockId>,
     store: &BlockStore,
     limits: &Limits,
 ) -> Result<(), NetError> {
-    let size_of =
-        |id| Some(store.describe(&id)?.1.size().saturating_add(record_size(&id, 0) as u64));
+    let size_of = |id| {
+        Some(store.describe(&id)?.1.size().saturating_add(got_head(&id, 0).encoded_len() as u64))
+    };
     let (size, limit) =
-        (ids.filter_map(size_of).fold(0, u64::saturating_add), limits.largest_message());
+        (ids.filter_map(size_of).fold(0, u64::saturating_add), limits.largest_message(false));
     if size > limit as u64 { Err(NetError::TooLarge { size, limit }) } else { Ok(()) }
 }
 
-fn record_size(id: &BlockId, data_len: usize) -> usize {
-    RecordHead { kind: RecordKind::Got, id: id.clone(), data_len }.encoded_len() + data_len
+fn got_head(id: &BlockId, data_len: usize) -> RecordHead {
+    RecordHead { kind: RecordKind::Got, id: id.clone(), data_len }
 }
 
-fn data_of(id: &BlockId, found: Found) -> Result<Body, StoreError> {
+fn data_of(id: &BlockId, found: Found, range: &Range<u64>) -> Result<Body, StoreError> {
+    let part_of = |bytes: Bytes| match within(range, bytes.len()) {
+        part if part.len() == bytes.len() => Body::from(bytes),
+        part => bytes.slice(part).into(),
+    };
     Ok(match found {
         // The store counts a block of this size for as long as it is lent.
         Found::Memory(Content::Bytes(bytes)) if bytes.len() >= COPY_BELOW => {
-            Body::from(bytes).counted()
+            part_of(bytes).counted()
         }
-        Found::Memory(content) => content.into_bytes(id)?.into(),
+        Found::Memory(content) => part_of(content.into_bytes(id)?),
         Found::File(reader) => {
-            let len = reader.len();
-            Body::from_file(LossAsAbsence(reader), len)
+            let part = within(range, reader.len() as usize);
+            Body::from_file(LossAsAbsence(reader.starting_at(part.start as u64)), part.len() as u64)
         }
     })
 }

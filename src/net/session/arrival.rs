@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::progress::Progress;
 use crate::budget::{Account, Permit};
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, copy_aligned};
 use crate::net::body::{PIECE_SIZE, piece_size};
 use crate::net::calls::Calls;
 use crate::net::command::AckTarget;
@@ -17,8 +17,8 @@ use crate::net::route::Route;
 use crate::net::spooler::Spooler;
 use crate::net::{ConnectionManagerId, NetError, Refusal, Spool};
 use crate::reactor::Key;
-use crate::wire::link::{Frame, INITIAL_WINDOW};
-use crate::wire::{ChunkHeader, Dialect, Envelope};
+use crate::wire::link::{Frame, INITIAL_WINDOW, WINDOW_UNIT};
+use crate::wire::{ChunkHeader, Dialect, Envelope, MAX_MESSAGE_SIZE};
 
 /// What following an unfinished message costs, even while its bytes are being discarded.
 pub(in crate::net) const PARTIAL_MESSAGE_OVERHEAD: usize = 640;
@@ -104,8 +104,9 @@ enum Purpose {
     /// The start of a large request, which its handler may take as a stream.
     Preview,
     RequestPiece(Spooler<dyn Spool>),
+    /// One that the caller has asked for has an offset to align, and is not charged.
     Ack {
-        is_charged: bool,
+        aligned_at: Option<usize>,
     },
     AckPiece(Spooler<dyn Write + Send>),
 }
@@ -121,8 +122,8 @@ impl Purpose {
             return None;
         } else if envelope.is_ack() {
             match intake.calls.begin_ack(source.from, envelope)? {
-                AckTarget::Caller => Self::Ack { is_charged: false },
-                AckTarget::Budget => Self::Ack { is_charged: true },
+                AckTarget::Caller { aligned_at } => Self::Ack { aligned_at: Some(aligned_at) },
+                AckTarget::Budget => Self::Ack { aligned_at: None },
                 AckTarget::Sink(spooler) => Self::AckPiece(spooler),
             }
         } else if size > PIECE_SIZE {
@@ -140,9 +141,17 @@ impl Purpose {
         source: &Source<'_>,
         intake: &mut Intake<'_>,
     ) -> Option<Self> {
-        let (size, mut limit) = (header.total_size, source.context.config.limits.largest_message());
+        let (size, mut limit) =
+            (header.total_size, source.context.config.limits.largest_message(source.is_link));
         if self.is_charged() && !matches!(self, Self::Preview) {
             limit = limit.min(source.arriving.limit().saturating_sub(MESSAGE_OVERHEAD));
+        }
+        let can_be_held = || std::hint::black_box(Vec::<u8>::new()).try_reserve_exact(size).is_ok();
+        if matches!(self, Self::Ack { .. })
+            && (MAX_MESSAGE_SIZE..=limit).contains(&size)
+            && !can_be_held()
+        {
+            limit = MAX_MESSAGE_SIZE;
         }
         if size <= limit {
             return Some(self);
@@ -160,7 +169,7 @@ impl Purpose {
     }
 
     fn is_charged(&self) -> bool {
-        !matches!(self, Self::Ack { is_charged: false } | Self::AckPiece(_))
+        !matches!(self, Self::Ack { aligned_at: Some(_) } | Self::AckPiece(_))
     }
 
     /// What has arrived, once `last` has.
@@ -184,7 +193,11 @@ pub(super) fn take_whole(
 ) {
     if let Some(purpose) = Purpose::of(header, source, intake) {
         // A buffer of its own, so that keeping a small message pins nothing larger.
-        intake.arrived.push(purpose.finish(header.envelope, Bytes::copy_from_slice(body)));
+        let body = match purpose {
+            Purpose::Ack { aligned_at: Some(offset) } => copy_aligned(body, offset),
+            _ => Bytes::copy_from_slice(body),
+        };
+        intake.arrived.push(purpose.finish(header.envelope, body));
     }
 }
 
@@ -283,7 +296,9 @@ impl Arrival {
                     .then_some(Frame::Stop { id });
             }
             (Some((_, Purpose::Preview)), _) => return None,
-            (_, Some(queued)) => size.min(size - self.missing - queued + window),
+            (_, Some(queued)) => {
+                size.min((size - self.missing - queued + window) / WINDOW_UNIT * WINDOW_UNIT)
+            }
             (_, None) => size,
         };
         let is_news = limit >= size.min(self.granted + window / 8) && self.granted < size;
@@ -430,6 +445,9 @@ impl Arrival {
 }
 
 fn buffer_for(purpose: &Purpose, size: usize, context: &Context) -> Buffer {
+    if let Purpose::Ack { aligned_at: Some(offset) } = *purpose {
+        return context.pool.take_aligned(size, offset);
+    }
     // A reused buffer is resident before it is filled, which the budget cannot always afford.
     context.pool.take(size, !(purpose.is_charged() && context.budget.requests.is_half_full()))
 }

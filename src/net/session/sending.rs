@@ -34,6 +34,8 @@ pub(in crate::net) struct SendingConnection {
     login: ClientLogin,
     /// Until the peer has logged in: how many requests it has had, and those that are kept back.
     early: Option<(usize, Vec<(i32, Body)>)>,
+    /// The requests that only a link can carry, while there is none.
+    awaiting_link: Vec<(i32, Body)>,
     is_established: bool,
     /// When it was dialled, connected, or began or ended its login.
     stage_began: Instant,
@@ -67,6 +69,7 @@ impl SendingConnection {
             streams: Streams::new(budget.read_ahead.clone()),
             login: if has_secret { ClientLogin::Unused } else { ClientLogin::Done },
             early: has_secret.then(Default::default),
+            awaiting_link: Vec::new(),
             is_established: false,
             stage_began: now,
             blocked: None,
@@ -121,6 +124,15 @@ impl SendingConnection {
     pub fn handle_offer_taken(&mut self, now: Instant) {
         self.outbox.set_framing(Framing::Linked);
         self.handle_peer_logged_in(now);
+        for (id, body) in std::mem::take(&mut self.awaiting_link) {
+            self.send_request(id, body, now);
+        }
+    }
+
+    /// A request that has turned out not to be one for this peer, with its size.
+    pub fn poll_unsendable(&mut self) -> Option<(i32, u64)> {
+        let is_plain = self.outbox.framing() == Framing::Plain;
+        self.awaiting_link.pop_if(|_| is_plain).map(|(id, body)| (id, body.len()))
     }
 
     pub fn send_frame(&mut self, frame: Frame) {
@@ -131,7 +143,7 @@ impl SendingConnection {
         match frame {
             Frame::Window { id, limit } => self.outbox.grant(id, limit),
             Frame::Stop { id } => self.abandon(id),
-            Frame::Ping | Frame::Reset { .. } => {}
+            Frame::Ping | Frame::Reset { .. } | Frame::Length { .. } => {}
         }
         self.watch_paced_acks(now);
     }
@@ -189,6 +201,9 @@ impl SendingConnection {
     }
 
     pub fn send_request(&mut self, id: i32, body: Body, now: Instant) {
+        if body.needs_link() && !self.is_link() {
+            return self.awaiting_link.push((id, body));
+        }
         match &mut self.early {
             Some((REQUESTS_BEFORE_PEER_LOGIN, kept_back)) => return kept_back.push((id, body)),
             Some((sent, _)) => *sent += 1,
@@ -333,6 +348,7 @@ impl SendingConnection {
         if let Some((_, kept_back)) = &mut self.early {
             kept_back.retain(|&(id, _)| is_open(id));
         }
+        self.awaiting_link.retain(|&(id, _)| is_open(id));
         self.outbox.withdraw_requests(|id| {
             if !is_open(id) {
                 self.streams.remove(id);

@@ -135,7 +135,8 @@ impl Decoder {
                 self.timeline.write(&mut self.out, self.start, &message, exchange)?;
             }
             self.summary.count(&message, exchange);
-            if let (Some(extractor), Some(mut body)) = (&mut self.extractor, body) {
+            let is_part = exchange.is_some_and(|both| both.request.block_asked_in_part().is_some());
+            if let (Some(extractor), Some(mut body), false) = (&mut self.extractor, body, is_part) {
                 let mut wanted =
                     message.content.entries().iter().filter(|e| filter.wants(&e.head.id));
                 wanted.try_for_each(|entry| extractor.save(entry, &mut body))?;

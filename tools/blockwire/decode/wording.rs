@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 use blockwire::wire::sasl::{SecurityMessage, Step};
-use blockwire::wire::{PutResult, Record, RecordKind};
+use blockwire::wire::{GetRange, PutResult, RecordKind};
 use blockwire::{StorageLevel, printable};
 
 use crate::capture::{Content, Entry, Message, Nanos};
@@ -65,14 +65,14 @@ pub fn kind_name(entry: &Entry) -> &'static str {
         RecordKind::Got => "got",
         RecordKind::Put(_) => "put",
         PutResult::KIND => "result",
+        GetRange::KIND => "get-range",
         RecordKind::Other(_) if entry.is_control() => "control",
         RecordKind::Other(_) => "unknown",
     }
 }
 
 pub fn put_result(entry: &Entry) -> Option<PutResult> {
-    let (kind, id) = (entry.head.kind, entry.head.id.clone());
-    PutResult::from_record(&Record { kind, id, data: entry.excerpt.clone().into() })
+    PutResult::from_record(&entry.as_record())
 }
 
 /// Appends `nanos` in units of `10^digits` microseconds, right-aligned in `width`. The timeline
@@ -118,7 +118,10 @@ fn describe_entry(out: &mut String, entry: &Entry) -> fmt::Result {
                 write!(out, " (other bytes held; copies: {copies})")
             }
             Some(PutResult { copies, .. }) => write!(out, " (copies: {copies})"),
-            None => write!(out, " (record type {kind})"),
+            None => match entry.range() {
+                Some(range) => write!(out, " (bytes {}..{})", range.start, range.end),
+                None => write!(out, " (record type {kind})"),
+            },
         },
     }
 }

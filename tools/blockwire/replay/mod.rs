@@ -89,11 +89,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn tell(player: &Player) -> Result<()> {
-    let Tally { compared, differences, unanswered, skipped_control, skipped_other } = player.tally;
+    let Tally { compared, differences, unanswered, skipped_control, skipped_other, skipped_ranges } =
+        player.tally;
     let notes = [
         ("Blocks put later, when the recorded node came to have them", player.seeds.late),
         ("Blocks from recorded replies that the node did not store", player.seeds.refused),
         ("Requests sent but not compared, as the capture has no reply", unanswered),
+        ("Range gets skipped, as the capture never has their block whole", skipped_ranges),
         ("Control messages skipped", skipped_control),
         ("Other messages skipped, which --other-messages sends", skipped_other),
     ];

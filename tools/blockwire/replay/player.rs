@@ -41,6 +41,7 @@ pub struct Tally {
     pub unanswered: u64,
     pub skipped_control: u64,
     pub skipped_other: u64,
+    pub skipped_ranges: u64,
 }
 
 impl Player {
@@ -49,6 +50,9 @@ impl Player {
             Step::Request(message, _) if message.is_control() => self.tally.skipped_control += 1,
             Step::Request(message, _) if !message.is_block_request() && !self.other_messages => {
                 self.tally.skipped_other += 1;
+            }
+            Step::Request(message, _) if self.seeds.cannot_answer(message) => {
+                self.tally.skipped_ranges += 1;
             }
             Step::Request(message, body) => {
                 self.send(message, *body.context("a request was not kept")?)?;

@@ -33,6 +33,7 @@ pub struct Seeds {
     postponed: HashMap<u64, Vec<(RecordHead, Range<usize>)>>,
     spool: Option<(Arc<File>, usize)>,
     large_blocks: HashMap<BlockId, usize>,
+    known_whole: Names,
 }
 
 /// What the recorded node is known to hold and to lack, so far.
@@ -56,6 +57,7 @@ impl Seeds {
                 request.content.puts().for_each(|put| _ = known.held.insert(&put.head.id));
                 Ok(())
             }
+            Step::Answered { request, .. } if request.block_asked_in_part().is_some() => Ok(()),
             Step::Answered { request, ack, body: Some(body) } if request.is_block_request() => {
                 seeds.take_from(request, ack, *body, &mut known, target)?;
                 known.learn_of_lacks(&request.content, &ack.content);
@@ -64,6 +66,7 @@ impl Seeds {
             _ => Ok(()),
         })?;
         seeds.settle(0, target)?;
+        seeds.known_whole = known.held;
         Ok(seeds)
     }
 
@@ -77,6 +80,11 @@ impl Seeds {
             }
         }
         self.settle(0, target)
+    }
+
+    /// Whether `request` asks for a range of a block that the capture never shows whole.
+    pub fn cannot_answer(&self, request: &Message) -> bool {
+        request.block_asked_in_part().is_some_and(|id| !self.known_whole.contains(id))
     }
 
     /// About how many bytes the reply to `request` will have.

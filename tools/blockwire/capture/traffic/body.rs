@@ -3,7 +3,7 @@
 use std::{io, mem};
 
 use blockwire::wire::sasl::SecurityMessage;
-use blockwire::wire::{Envelope, RecordError, RecordHead};
+use blockwire::wire::{Envelope, Filler, RecordError, RecordHead};
 use smallvec::SmallVec;
 
 use super::{Content, Entry};
@@ -59,7 +59,10 @@ impl BodyReader {
 
     pub fn finish(self) -> Content {
         match self {
-            Self::Records(records) if records.data_left == 0 && records.torn_head.is_empty() => {
+            Self::Records(mut records)
+                if records.data_left == 0 && records.torn_head.is_empty() =>
+            {
+                records.entries.retain(|entry| entry.head.kind != Filler::KIND);
                 Content::Records(records.entries)
             }
             Self::Records(_) => Content::Opaque(RecordError::Truncated.to_string()),

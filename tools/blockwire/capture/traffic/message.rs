@@ -3,8 +3,9 @@
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
+use blockwire::BlockId;
 use blockwire::wire::sasl::{SecurityMessage, Step};
-use blockwire::wire::{ChunkHeader, RecordHead, RecordKind};
+use blockwire::wire::{ChunkHeader, GetRange, Record, RecordHead, RecordKind};
 use smallvec::SmallVec;
 
 use super::{Kept, Nanos};
@@ -56,6 +57,15 @@ impl Message {
 
     pub fn is_control(&self) -> bool {
         self.content.entries().iter().any(Entry::is_control)
+    }
+
+    /// The block of which it asks for only a range.
+    pub fn block_asked_in_part(&self) -> Option<&BlockId> {
+        self.content
+            .entries()
+            .first()
+            .filter(|entry| entry.range().is_some())
+            .map(|entry| &entry.head.id)
     }
 
     /// A request that parses as records, and is no control message.
@@ -112,6 +122,18 @@ impl Entry {
 
     pub fn is_extension(&self) -> bool {
         matches!(self.head.kind, RecordKind::Other(_))
+    }
+
+    /// An extension's record, with the start of its data.
+    pub fn as_record(&self) -> Record {
+        Record { kind: self.head.kind, id: self.head.id.clone(), data: self.excerpt.clone().into() }
+    }
+
+    /// The bytes that it asks for, if it is a range get.
+    pub fn range(&self) -> Option<Range<u64>> {
+        (self.head.kind == GetRange::KIND)
+            .then(|| GetRange::from_record(&self.as_record()))?
+            .map(|get| get.range)
     }
 
     pub fn carries_block(&self) -> bool {
