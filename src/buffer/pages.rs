@@ -1,4 +1,4 @@
-//! Advice to the kernel about pages. This is the library's only unsafe code.
+//! Advice to the kernel about pages.
 
 /// Hands back the pages under `bytes`, whose contents become zero in part.
 ///

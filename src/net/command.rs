@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::admission::{Running, Ticket};
 use super::body::Feed;
+use super::encryption::Encryptor;
 use super::gate::Gate;
 use super::route::Route;
 use super::spooler::Spooler;
@@ -22,6 +23,7 @@ use crate::wire::{Dialect, Parts};
 
 pub(super) struct Shared {
     pub config: NetConfig,
+    pub encryptor: Arc<Encryptor>,
     pub budget: Arc<Budget>,
     pub pool: Arc<BufferPool>,
     pub threads: Threads,
@@ -34,13 +36,23 @@ pub(super) struct Shared {
 impl Shared {
     pub fn new(
         config: NetConfig,
+        encryptor: Encryptor,
         budget: Arc<Budget>,
         pool: Arc<BufferPool>,
         threads: Threads,
         mailbox: Arc<Mailbox<Command>>,
     ) -> Arc<Self> {
         let gate = Gate::new(&config.limits);
-        Arc::new(Self { config, budget, pool, threads, gate, mailbox, stats: Mutex::default() })
+        Arc::new(Self {
+            config,
+            encryptor: Arc::new(encryptor),
+            budget,
+            pool,
+            threads,
+            gate,
+            mailbox,
+            stats: Mutex::default(),
+        })
     }
 }
 

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
+use super::Encryption;
 use crate::reactor::Tap;
 use crate::wire::sasl::Secret;
+use crate::wire::tls::Certificates;
 use crate::wire::{Dialect, MAX_MESSAGE_SIZE, link};
 
 /// How a node listens, dials and waits. Start from the default and set the fields you need.
@@ -29,7 +31,11 @@ pub struct NetConfig {
     pub listen: SocketAddr,
     /// With a secret, every connection logs in. The default is none.
     pub secret: Option<Secret>,
-    /// Allows listening beyond loopback with no secret. The default is no.
+    /// By default, TLS is used whenever there is a secret or a certificate.
+    pub encryption: Encryption,
+    /// With these, every peer needs a certificate from the same CA. The default is none.
+    pub certificates: Option<Certificates>,
+    /// Allows listening beyond loopback with no secret or certificate. The default is no.
     pub insecure: bool,
     /// The dialect for peers that have not dialled us first. The default is 1.1.
     pub dialect: Dialect,
@@ -66,6 +72,8 @@ impl Default for NetConfig {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 0).into(),
             secret: None,
+            encryption: Encryption::default(),
+            certificates: None,
             insecure: false,
             dialect: Dialect::default(),
             trusted_networks: Vec::new(),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use foldhash::fast::FixedState;
 
+use super::encryption::Encryptor;
 use super::route::Route;
 use super::{NetConfig, NetStats};
 use crate::budget::{Account, Budget};
@@ -23,6 +24,7 @@ pub(super) type Nudge = Arc<dyn Fn(Route) + Send + Sync>;
 
 pub(super) struct Context {
     pub config: NetConfig,
+    pub encryptor: Arc<Encryptor>,
     pub budget: Arc<Budget>,
     /// The part of the budget's `requests` that is whole, or queued for a spool. Unlike unfinished
     /// requests, it drains without more being read.
@@ -38,6 +40,7 @@ pub(super) struct Context {
 impl Context {
     pub fn new(
         config: NetConfig,
+        encryptor: Arc<Encryptor>,
         budget: Arc<Budget>,
         pool: Arc<BufferPool>,
         ids: MessageIds,
@@ -46,7 +49,7 @@ impl Context {
         let held = budget.requests.subaccount(budget.requests.limit());
         let nonce_prefix = sasl::fresh_nonce()[..12].to_owned();
         let (ids, counters) = (ids.into(), RefCell::default());
-        Self { config, budget, held, pool, nudge, nonce_prefix, ids, counters }
+        Self { config, encryptor, budget, held, pool, nudge, nonce_prefix, ids, counters }
     }
 
     pub fn next_id(&self) -> i32 {

@@ -75,6 +75,10 @@ impl Protocol for Endpoint {
                     .for_each(|sending| sending.handle_connected(now));
                 Ok(())
             }
+            Event::Secured => {
+                connection.handle_secured(now);
+                Ok(())
+            }
             Event::Sent { bytes, is_blocked } => {
                 let advanced = connection.handle_sent(bytes, is_blocked, now);
                 advanced.for_each(|id| self.calls.note_progress(id, now));
@@ -82,7 +86,7 @@ impl Protocol for Endpoint {
             }
             Event::Received { direct, scratch } => self.handle_received(key, direct, scratch),
             Event::Deadline => self.handle_deadline(key),
-            Event::Ended(cause) => Err(Fault::Network(cause)),
+            Event::Ended(cause) => Err(Fault::of_transport(cause)),
         };
         if let Err(fault) = outcome {
             self.peers.lose(key, fault);
@@ -172,9 +176,19 @@ impl Endpoint {
         let mailbox = Arc::clone(&shared.mailbox);
         let nudge = Arc::new(move |peer| mailbox.send(Command::Nudge(peer)));
         let (budget, pool) = (Arc::clone(&shared.budget), Arc::clone(&shared.pool));
-        let context = Rc::new(Context::new(shared.config.clone(), budget, pool, ids, nudge));
+        let context = Rc::new(Context::new(
+            shared.config.clone(),
+            Arc::clone(&shared.encryptor),
+            budget,
+            pool,
+            ids,
+            nudge,
+        ));
         Self {
-            peers: Peers::new(Rc::clone(&context), Connections::new(dialler, now)),
+            peers: Peers::new(
+                Rc::clone(&context),
+                Connections::new(dialler, shared.config.tap.clone(), now),
+            ),
             calls: Calls::new(Rc::clone(&context), Arc::clone(&shared)),
             server: Server::new(Rc::clone(&context), Arc::clone(&shared)),
             read_ahead: ReadAhead::new(Arc::clone(&shared)),
@@ -263,6 +277,7 @@ impl Endpoint {
         let outcome = connection.handle_received(direct, scratch, intake);
         self.take_arrived(key)?;
         outcome?;
+        login::encrypt_if_asked(&mut self.peers, key);
         if self.context.budget.requests.is_half_full() {
             self.context.pool.shrink_to_fit();
         }
@@ -340,6 +355,11 @@ impl Endpoint {
             peers.withdraw_offer(asked);
         }
         match arrived {
+            Arrived::FirstHeader(_) | Arrived::Login(..) | Arrived::BeforeLogin(_)
+                if peers.receiving(key).is_some_and(|c| c.needs_tls()) =>
+            {
+                login::ask_for_tls(peers, key)?;
+            }
             Arrived::FirstHeader(dialect) => {
                 let is_idle = !calls.is_owed_by(from.peer) && server.admission.forget_if_idle(peer);
                 peers.pair(key, from, dialect, is_idle);

@@ -9,6 +9,7 @@ use super::ConnectionManagerId;
 use crate::printable;
 use crate::wire::Dialect;
 use crate::wire::sasl::SaslError;
+use crate::wire::tls::{CertificateError, TlsError};
 
 /// Why a message got no ack, or a node could not start.
 #[derive(Clone, Debug)]
@@ -62,6 +63,10 @@ pub enum NetError {
     /// The listener or its threads could not be set up.
     #[non_exhaustive]
     Listen { addr: SocketAddr, cause: Arc<io::Error> },
+    /// A certificate or key cannot be used.
+    Certificate(CertificateError),
+    /// The settings need TLS, and this build lacks the `tls` feature or they also turn it off.
+    NoTls,
     /// The address is beyond loopback, with neither a secret nor the `insecure` setting.
     #[non_exhaustive]
     Exposed { addr: SocketAddr },
@@ -109,6 +114,14 @@ impl fmt::Display for NetError {
                 write!(f, "cannot use \"{}\" as HOST:PORT: {cause}", printable(text))
             }
             Self::Listen { addr, cause } => write!(f, "cannot listen on {addr}: {cause}"),
+            Self::Certificate(cause) => cause.fmt(f),
+            Self::NoTls if cfg!(feature = "tls") => {
+                write!(f, "certificates need TLS, which `--encryption never` turns off")
+            }
+            Self::NoTls => write!(
+                f,
+                "these settings need TLS, and this build lacks the `tls` feature: add it, or choose `Encryption::Never` to send in the clear"
+            ),
             Self::Exposed { addr } => write!(
                 f,
                 "listening on {addr} would let anyone connect: set a secret, or opt out with `insecure`"
@@ -140,12 +153,26 @@ pub enum LoginFailure {
     /// The exchange went wrong.
     #[error(transparent)]
     Sasl(#[from] SaslError),
+    /// The connection could not be encrypted.
+    #[error(transparent)]
+    Tls(TlsError),
     /// Only this side has a secret.
     #[error("this side has a secret and the peer has none")]
     PeerHasNoSecret,
     /// The peer tried to have us answer our own challenge.
     #[error("the peer sent back one of our own challenges")]
     Reflected,
+}
+
+/// A wrong secret is one failure, with TLS or without.
+impl From<TlsError> for LoginFailure {
+    fn from(error: TlsError) -> Self {
+        if error == TlsError::WrongSecret {
+            SaslError::WrongSecret.into()
+        } else {
+            Self::Tls(error)
+        }
+    }
 }
 
 impl NetError {

@@ -1,12 +1,15 @@
 //! Routing login messages. Except on a link, each answer comes on another socket than its step.
 
+use super::encryption::Start;
 use super::identity::Identity;
 use super::pairing::Peers;
-use super::session::Fault;
+use super::session::{ClientLogin, Fault};
 use super::{LoginFailure, NetError};
 use crate::reactor::Key;
 use crate::wire::Envelope;
+use crate::wire::link::Frame;
 use crate::wire::sasl::{SaslError, Secret, SecurityMessage, Step};
+use crate::wire::tls::TlsError;
 
 /// Takes a login message that came on `key`. An error closes that connection.
 pub(super) fn handle_message(
@@ -41,7 +44,37 @@ pub(super) fn handle_data_before_login(
     if let Some(peer) = from.before_login().names().find(is_acked) {
         peers.fail_sending_to(peer, NetError::Login { peer, cause: LoginFailure::PeerHasNoSecret });
     } else if let Some(connection) = peers.receiving_mut(key) {
-        connection.handle_data_before_login(now);
+        connection.turn_away("which has not logged in: it needs the secret", now);
+    }
+}
+
+/// Answers the first message of a peer that is to go on with TLS, or not at all.
+pub(super) fn ask_for_tls(peers: &mut Peers, key: Key) -> Result<(), Fault> {
+    let now = peers.now();
+    let Some(sending) = peers.sending_mut(key) else {
+        return Err(Fault::peer(TlsError::NotSpoken));
+    };
+    sending.send_frame(Frame::Encrypt);
+    match peers.receiving_mut(key) {
+        Some(connection) if connection.can_go_on_with_tls() => peers.encrypt(key, Start::Acceptor),
+        Some(connection) => connection.turn_away("which does not encrypt: it needs the secret or a certificate, or both sides need `--encryption never`", now),
+        None => {}
+    }
+    Ok(())
+}
+
+/// Begins TLS if the peer that we have dialled has asked for it, and gives that peer up if we cannot.
+pub(super) fn encrypt_if_asked(peers: &mut Peers, key: Key) {
+    let Some(connection) =
+        peers.sending(key).filter(|c| matches!(c.login(), ClientLogin::AskedToEncrypt))
+    else {
+        return;
+    };
+    let peer = connection.peer();
+    if connection.has_offered_tls() {
+        peers.encrypt(key, Start::Dialler);
+    } else {
+        peers.fail_sending_to(peer, NetError::Login { peer, cause: TlsError::Required.into() });
     }
 }
 

@@ -11,6 +11,7 @@ use log::error;
 use parking_lot::Mutex;
 
 use super::command::{Command, Shared};
+use super::encryption::Encryptor;
 use super::endpoint::Endpoint;
 use super::handler::Callback;
 use super::{
@@ -19,7 +20,7 @@ use super::{
 };
 use crate::budget::Budget;
 use crate::buffer::BufferPool;
-use crate::reactor::{EventLoop, TcpOptions};
+use crate::reactor::EventLoop;
 use crate::threads::{EngineValue, SHUTDOWN_PATIENCE, Threads, become_loop_thread, is_loop_thread};
 use crate::wire::{Dialect, MessageIds};
 
@@ -58,25 +59,36 @@ impl ConnectionManager {
         pool: Arc<BufferPool>,
         threads: Threads,
     ) -> Result<Self, NetError> {
-        let addr = config.listen;
-        if !addr.ip().to_canonical().is_loopback() && config.secret.is_none() && !config.insecure {
+        let (addr, secret, certificates) =
+            (config.listen, config.secret.as_ref(), config.certificates.as_ref());
+        if !addr.ip().to_canonical().is_loopback()
+            && secret.is_none()
+            && certificates.is_none()
+            && !config.insecure
+        {
             return Err(NetError::Exposed { addr });
         }
-        Self::listen(config, budget, pool, threads)
+        let encryptor = Encryptor::new(config.encryption, secret, certificates)
+            .map_err(NetError::Certificate)?;
+        if encryptor.is_required_with(addr.ip()) && !encryptor.is_possible() {
+            return Err(NetError::NoTls);
+        }
+        Self::listen(config, encryptor, budget, pool, threads)
             .map_err(|cause| NetError::Listen { addr, cause: cause.into() })
     }
 
     fn listen(
         mut config: NetConfig,
+        encryptor: Encryptor,
         budget: Arc<Budget>,
         pool: Arc<BufferPool>,
         threads: Threads,
     ) -> io::Result<Self> {
         let event_loop = EventLoop::listen(config.listen)?;
         config.listen = event_loop.local_addr()?;
-        let options = TcpOptions { dead_after: config.stall_timeout, tap: config.tap.clone() };
-        let (spin, engine) = (config.spin, threads.engine.clone());
-        let shared = Shared::new(config, budget, pool, threads, event_loop.mailbox());
+        let (dead_after, spin, engine) =
+            (config.stall_timeout, config.spin, threads.engine.clone());
+        let shared = Shared::new(config, encryptor, budget, pool, threads, event_loop.mailbox());
         let sender = MessageSender::new(Arc::clone(&shared));
         // A late ack for an earlier process on this port must not match one of our requests.
         let ids = MessageIds::after(fastrand::i32(1..1 << 30));
@@ -84,7 +96,7 @@ impl ConnectionManager {
             thread::Builder::new().name("blockwire-loop".to_owned()).spawn(move || {
                 become_loop_thread(move |code| engine.run(code));
                 event_loop
-                    .run(options, spin, |dialler| {
+                    .run(dead_after, spin, |dialler| {
                         Endpoint::new(shared, dialler, ids, Instant::now())
                     })
                     .unwrap_or_else(|cause| {

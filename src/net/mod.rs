@@ -15,6 +15,7 @@ mod calls;
 mod command;
 mod config;
 mod context;
+mod encryption;
 mod endpoint;
 mod error;
 mod gate;
@@ -40,6 +41,7 @@ mod stats;
 
 pub use body::Body;
 pub use config::{Limits, NetConfig};
+pub use encryption::Encryption;
 pub use error::{LoginFailure, NetError};
 pub use handler::{Handler, Refusal, Request, Responder, Spool};
 pub use id::ConnectionManagerId;
@@ -52,3 +54,4 @@ pub(crate) use sender::{AckUse, CancelOnDrop, Lent};
 pub use stats::NetStats;
 
 pub use crate::reactor::{Link, Tap};
+pub use crate::wire::tls::Certificates;

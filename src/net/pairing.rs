@@ -11,13 +11,15 @@ use log::{Level, debug, log, warn};
 use smallvec::SmallVec;
 
 use super::context::{Context, Map};
+use super::encryption::Start;
 use super::identity::Identity;
 use super::route::Route;
-use super::session::{Connection, Fault, ReceivingConnection, SendingConnection};
+use super::session::{ClientLogin, Connection, Fault, ReceivingConnection, SendingConnection};
 use super::{ConnectionManagerId, NetError};
 use crate::budget::Permit;
 use crate::reactor::{Connections, Key, Link, Transport};
 use crate::wire::sasl::SaslError;
+use crate::wire::tls::TlsError;
 use crate::wire::{Dialect, QueuedAcks};
 
 // Acks travel on the other socket of the pair, so they can come after the news of a loss.
@@ -170,7 +172,8 @@ impl Peers {
     }
 
     pub fn has_link_to(&self, id: ConnectionManagerId) -> bool {
-        self.sending_to(id).is_some_and(SendingConnection::is_link)
+        self.sending_to(id)
+            .is_some_and(|c| c.is_link() || matches!(c.login(), ClientLogin::Encrypting))
     }
 
     /// The dialect in which to dial `id`.
@@ -184,6 +187,8 @@ impl Peers {
         let link = transport.link();
         let accepted = self.admit(self.open[1]).and_then(|permit| {
             let session = Connection::accepted(Rc::clone(&self.context), link, permit, self.now());
+            let Context { encryptor, budget, .. } = &*self.context;
+            let transport = encryptor.wrap(transport, Start::AcceptorIfAsked, &budget.connections);
             self.connections.accept(transport, session)
         });
         if let Err(cause) = accepted {
@@ -192,6 +197,15 @@ impl Peers {
         }
         self.open[1] += 1;
         self.context.counters().connections_accepted += 1;
+    }
+
+    pub fn encrypt(&mut self, key: Key, start: Start) {
+        let (Context { encryptor, budget, .. }, now) = (&*self.context, self.now());
+        self.connections
+            .wrap(key, |transport| encryptor.wrap(transport, start, &budget.connections));
+        if let (Start::Dialler, Some(connection)) = (start, self.sending_mut(key)) {
+            connection.begin_encrypting(now);
+        }
     }
 
     /// Pairs a receiving connection with its peer, on its first header. `is_idle` says that no
@@ -267,6 +281,13 @@ impl Peers {
         if !connection.is_established() {
             return self.fail_sending_to(peer, NetError::Connect { peer, cause });
         }
+        // Damage in the middle of a handshake is no reason to give up, as a refusal is.
+        if let Some(refusal) =
+            TlsError::within(&cause).filter(|error| !matches!(error, TlsError::Other(_)))
+        {
+            return self
+                .fail_sending_to(peer, NetError::Login { peer, cause: refusal.clone().into() });
+        }
         // Closing is all that a server says to a wrong response.
         if connection.login().awaits_proof() && cause.kind() == io::ErrorKind::UnexpectedEof {
             let cause = SaslError::WrongSecret.into();
@@ -336,9 +357,14 @@ impl Peers {
 
     fn dial(&mut self, id: ConnectionManagerId, may_offer: bool) -> io::Result<Key> {
         let (permit, config) = (self.admit(self.open[0])?, &self.context.config);
-        let (listen, dialect, now) = (config.listen, self.dialect_for(id), self.now());
+        let encrypts = self.context.encryptor.is_required_with(id.addr().ip());
+        if encrypts && !self.context.encryptor.is_possible() {
+            return Err(TlsError::NotBuilt.into());
+        }
+        let dialect = if encrypts { Dialect::V1_1 } else { self.dialect_for(id) };
+        let (listen, now) = (config.listen, self.now());
         let dialled_ip = self.by_id.get(&id).and_then(|peer| peer.dialled_us).map(|(_, ip)| ip);
-        let offers = config.knows_links && dialect == Dialect::V1_1 && may_offer;
+        let offers = encrypts || (config.knows_links && dialect == Dialect::V1_1 && may_offer);
         // A peer that knows no link answers to the IP that we come from, and knows us by the one that it dialled.
         let from = match dialled_ip {
             Some(ip) => ip,
@@ -362,6 +388,9 @@ impl Peers {
             }
             connection
         })?;
+        if encrypts {
+            self.encrypt(key, Start::Dialler);
+        }
         self.by_id.entry(id).or_default().sending = Some(key);
         self.open[0] += 1;
         self.context.counters().connections_dialled += 1;

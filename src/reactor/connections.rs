@@ -2,12 +2,14 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Instant;
 
 use slab::Slab;
 
 use super::session::Session;
 use super::socket::Socket;
+use super::tap::Tap;
 use super::timers::{Timer, Timers};
 use super::transport::{Dialler, Key, Link, Transport};
 
@@ -18,6 +20,7 @@ pub(crate) struct Connections<S> {
     slots: Slab<Connection<S>>,
     serial: usize,
     dialler: Dialler,
+    tap: Option<Arc<dyn Tap>>,
     /// The connections that the next turn must look at.
     touched: Vec<Key>,
     /// For each connection with a deadline, a time that is no later. So a deadline that keeps
@@ -39,9 +42,9 @@ fn slot(key: Key) -> usize {
 }
 
 impl<S: Session> Connections<S> {
-    pub fn new(dialler: Dialler, now: Instant) -> Self {
+    pub fn new(dialler: Dialler, tap: Option<Arc<dyn Tap>>, now: Instant) -> Self {
         let (slots, alarms) = (Slab::new(), Timers::new());
-        Self { slots, serial: 0, dialler, touched: Vec::new(), alarms, now }
+        Self { slots, serial: 0, dialler, tap, touched: Vec::new(), alarms, now }
     }
 
     /// When the present turn began.
@@ -61,6 +64,15 @@ impl<S: Session> Connections<S> {
 
     pub fn accept(&mut self, transport: Box<dyn Transport>, session: S) -> io::Result<Key> {
         self.insert(session, transport, true)
+    }
+
+    /// Puts a layer, such as TLS, around the transport of `key`.
+    pub fn wrap(&mut self, key: Key, wrap: impl FnOnce(Box<dyn Transport>) -> Box<dyn Transport>) {
+        if self.touch(key).is_some() {
+            // A slab fills the slot that was emptied last.
+            let connection = self.slots.remove(slot(key));
+            self.slots.insert(Connection { socket: connection.socket.wrapped(wrap), ..connection });
+        }
     }
 
     pub fn get(&self, key: Key) -> Option<&S> {
@@ -121,7 +133,7 @@ impl<S: Session> Connections<S> {
                 self.alarms.cancel(alarm.replace(earlier));
             }
             *is_touched = (socket.may_read() && session.wants_to_read())
-                || (socket.may_write() && session.wants_to_write());
+                || (socket.may_write() && (session.wants_to_write() || socket.has_output()));
             *is_touched
         });
     }
@@ -135,7 +147,7 @@ impl<S: Session> Connections<S> {
         self.serial += 1;
         let key = Key(self.serial << SLOT_BITS | self.slots.vacant_key());
         transport.watch(key)?;
-        let socket = Socket::new(transport, is_established);
+        let socket = Socket::new(transport, is_established, self.tap.as_ref());
         self.slots.insert(Connection { key, session, socket, alarm: None, is_touched: true });
         self.touched.push(key);
         Ok(key)

@@ -13,7 +13,7 @@ use mio::{Events, Poll, Registry, Token, Waker};
 
 use super::listener::Listener;
 use super::mailbox::Mailbox;
-use super::tcp::{Tcp, TcpOptions};
+use super::tcp::Tcp;
 use super::transport::{Dialler, Key, Readiness};
 use super::turns::{Protocol, Reactor};
 use crate::threads::spin;
@@ -56,14 +56,14 @@ impl<C> EventLoop<C> {
     }
 
     /// Runs the protocol that `start` makes until it is finished. It polls for `spin_for` before
-    /// each sleep.
+    /// each sleep. The kernel gives up a host that has been silent for `dead_after`.
     pub fn run<P: Protocol<Command = C>>(
         mut self,
-        options: TcpOptions,
+        dead_after: Duration,
         spin_for: Duration,
         start: impl FnOnce(Dialler) -> P,
     ) -> io::Result<()> {
-        let tcp = Rc::new(Tcp::new(Arc::clone(&self.registry), options));
+        let tcp = Rc::new(Tcp::new(Arc::clone(&self.registry), dead_after));
         let dialler = Rc::clone(&tcp);
         let mut reactor = Reactor::new(start(Box::new(move |from, to| dialler.dial(from, to))));
         while !reactor.protocol.is_finished() {

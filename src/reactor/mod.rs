@@ -24,7 +24,6 @@ pub(crate) use self::event_loop::EventLoop;
 pub(crate) use self::mailbox::Mailbox;
 pub(crate) use self::session::{Event, Session};
 pub use self::tap::Tap;
-pub(crate) use self::tcp::TcpOptions;
 pub(crate) use self::timers::{Timers, later};
 pub use self::transport::Link;
 pub(crate) use self::transport::{Dialler, Key, Transport};

@@ -25,6 +25,8 @@ pub(crate) trait Session {
 pub(crate) enum Event<'a> {
     /// Dialling has succeeded.
     Connected,
+    /// The connection is encrypted, and its peer has proved itself.
+    Secured,
     /// `direct` bytes were read into the session's room, and then `scratch`.
     Received { direct: usize, scratch: &'a [u8] },
     /// A turn of writing is over. If it is blocked, the socket takes no more for now.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::transport::Link;
 use crate::threads::catch_panic;
 
-/// Sees the bytes of every connection, in order, as a packet capture would. Between blockwire nodes
+/// Sees the bytes of every connection, in order, as a packet capture would without TLS. Between blockwire nodes
 /// bytes go both ways, and the way back is shown as a [`Link`] of its own, with its ends swapped.
 ///
 /// Its methods run on the event loop, so they must not block. After a panic, it is shown no more

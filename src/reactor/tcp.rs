@@ -10,32 +10,24 @@ use mio::{Interest, Registry, Token};
 use rustix::io::Errno;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
-use super::tap::{Tap, TapView};
 use super::transport::{Key, Link, Transport};
-
-pub(crate) struct TcpOptions {
-    /// How long the kernel waits for a host that has gone silent.
-    pub dead_after: Duration,
-    pub tap: Option<Arc<dyn Tap>>,
-}
 
 /// Makes transports.
 pub(super) struct Tcp {
     registry: Arc<Registry>,
-    options: TcpOptions,
+    /// How long the kernel waits for a host that has gone silent.
+    dead_after: Duration,
 }
 
 struct TcpTransport {
     stream: TcpStream,
     registry: Arc<Registry>,
     link: Link,
-    /// The bytes that it reads, and those that it writes.
-    taps: [TapView; 2],
 }
 
 impl Tcp {
-    pub fn new(registry: Arc<Registry>, options: TcpOptions) -> Self {
-        Self { registry, options }
+    pub fn new(registry: Arc<Registry>, dead_after: Duration) -> Self {
+        Self { registry, dead_after }
     }
 
     pub fn accepted(
@@ -44,7 +36,7 @@ impl Tcp {
         remote: SocketAddr,
     ) -> io::Result<Box<dyn Transport>> {
         let link = Link { from: canonical(remote), to: canonical(stream.local_addr()?) };
-        self.wrap(stream, link, false)
+        self.wrap(stream, link)
     }
 
     pub fn dial(&self, from: IpAddr, to: SocketAddr) -> io::Result<Box<dyn Transport>> {
@@ -56,11 +48,10 @@ impl Tcp {
         if to.ip().is_loopback() {
             let _ = socket.set_tcp_congestion(b"reno");
         }
-        // Binding takes a port for this socket alone, so it is left out where it changes nothing.
         let kernel_picks_it =
             from.is_unspecified() || (from == Ipv4Addr::LOCALHOST && to.ip().is_loopback());
         if !kernel_picks_it {
-            socket.bind(&SocketAddr::new(from, 0).into())?;
+            bind_ip(&socket, from, to)?;
         }
         match socket.connect(&to.into()) {
             Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => {
@@ -70,28 +61,43 @@ impl Tcp {
         }
         let stream = TcpStream::from_std(socket.into());
         let link = Link { from: stream.local_addr()?, to };
-        self.wrap(stream, link, true)
+        self.wrap(stream, link)
     }
 
-    fn wrap(
-        &self,
-        stream: TcpStream,
-        link: Link,
-        is_dialler: bool,
-    ) -> io::Result<Box<dyn Transport>> {
+    fn wrap(&self, stream: TcpStream, link: Link) -> io::Result<Box<dyn Transport>> {
         // The kernel rejects times outside this range.
-        let time = self.options.dead_after.clamp(Duration::from_secs(1), Duration::from_secs(7200));
+        let time = self.dead_after.clamp(Duration::from_secs(1), Duration::from_secs(7200));
         // A host that vanishes sends no FIN, so the kernel has to notice on idle connections.
         let socket = SockRef::from(&stream);
         socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(time))?;
         #[cfg(target_os = "linux")]
         socket.set_tcp_user_timeout(Some(time))?;
         let registry = Arc::clone(&self.registry);
-        let back = Link { from: link.to, to: link.from };
-        let ways = if is_dialler { [back, link] } else { [link, back] };
-        let taps = ways.map(|way| TapView::new(self.options.tap.clone(), way));
-        Ok(Box::new(TcpTransport { stream, registry, link, taps }))
+        Ok(Box::new(TcpTransport { stream, registry, link }))
     }
+}
+
+/// Has `socket` come from `ip`, and leaves its port to `connect`, which can share one among peers.
+fn bind_ip(socket: &Socket, ip: IpAddr, to: SocketAddr) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    #[allow(unsafe_code, reason = "neither socket2 nor rustix has this option")]
+    // SAFETY: the descriptor is open, and the option is an `int` that outlives the call.
+    unsafe {
+        let (fd, on) = (std::os::fd::AsRawFd::as_raw_fd(socket), 1 as libc::c_int);
+        let size = size_of_val(&on) as libc::socklen_t;
+        libc::setsockopt(
+            fd,
+            libc::IPPROTO_IP,
+            libc::IP_BIND_ADDRESS_NO_PORT,
+            (&raw const on).cast(),
+            size,
+        );
+    }
+    // A link-local address needs its interface, which is the peer's.
+    let mut from = to;
+    from.set_ip(ip);
+    from.set_port(0);
+    socket.bind(&from.into())
 }
 
 fn canonical(mut addr: SocketAddr) -> SocketAddr {
@@ -137,9 +143,7 @@ impl Read for TcpTransport {
     }
 
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        let count = self.stream.read_vectored(buffers)?;
-        self.taps[0].show(buffers.iter().map(|buffer| &buffer[..]), count);
-        Ok(count)
+        self.stream.read_vectored(buffers)
     }
 }
 
@@ -154,9 +158,7 @@ impl Write for TcpTransport {
         let flags = rustix::net::SendFlags::NOSIGNAL.bits() as i32;
         #[cfg(not(target_os = "linux"))]
         let flags = 0;
-        let count = SockRef::from(&self.stream).send_vectored_with_flags(slices, flags)?;
-        self.taps[1].show(slices.iter().map(|slice| &slice[..]), count);
-        Ok(count)
+        SockRef::from(&self.stream).send_vectored_with_flags(slices, flags)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -32,6 +32,16 @@ pub(crate) trait Transport: Read + Write {
 
     /// Whether dialling has succeeded yet. An error means that it has failed.
     fn is_established(&self) -> io::Result<bool>;
+
+    /// Whether it is encrypted, and its peer has proved itself.
+    fn is_secured(&self) -> bool {
+        false
+    }
+
+    /// Whether it has bytes of its own that wait for a flush.
+    fn has_output(&self) -> bool {
+        false
+    }
 }
 
 /// Starts to connect from an IP to an address. An unspecified IP leaves the choice open.

@@ -94,10 +94,14 @@ impl<P: Protocol> Reactor<P> {
             }
             let (room, scratch_len) = session.poll_read_room();
             let scratch = &mut self.scratch[..scratch_len.min(SCRATCH_SIZE)];
-            let event = match socket.read(room, scratch) {
+            let (outcome, room) = (socket.read(room, scratch), room.len());
+            if socket.poll_secured() {
+                self.protocol.handle_event(key, Event::Secured);
+            }
+            let event = match outcome {
                 Ok(0) => continue,
                 Ok(count) => {
-                    let direct = count.min(room.len());
+                    let direct = count.min(room);
                     direct_total += direct;
                     scratch_total += count - direct;
                     Event::Received { direct, scratch: &scratch[..count - direct] }
@@ -110,8 +114,10 @@ impl<P: Protocol> Reactor<P> {
 
     fn write(&mut self, key: Key) {
         let Some((session, socket)) = self.protocol.connections().touch(key) else { return };
-        if !(socket.may_write() && session.wants_to_write()) {
+        if !(socket.may_write() && (session.wants_to_write() || socket.has_output())) {
             return;
+        } else if let Err(cause) = socket.flush() {
+            return self.protocol.handle_event(key, Event::Ended(cause));
         }
         let mut bytes = 0;
         while bytes < BYTES_PER_TURN

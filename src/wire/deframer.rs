@@ -21,8 +21,8 @@ use super::{ChunkHeader, Dialect, Envelope, FrameError};
 /// ```
 #[derive(Debug)]
 pub struct Deframer {
-    /// The stream's first header, and whether that offered or took a link.
-    first: Option<(ChunkHeader, bool)>,
+    /// The stream's first header, whose mark says whether it is a link.
+    first: Option<(ChunkHeader, Mark)>,
     checks: Checks,
     /// The checksum of the current chunk so far, and what it must come to.
     checksum: Option<(crc32fast::Hasher, u32)>,
@@ -168,7 +168,7 @@ impl Deframer {
         Self { checks, ..self }
     }
 
-    pub(super) fn first_header(&self) -> Option<(ChunkHeader, bool)> {
+    pub(super) fn first_header(&self) -> Option<(ChunkHeader, Mark)> {
         self.first
     }
 
@@ -257,8 +257,8 @@ impl Deframer {
         }
         *input = &input[header.encoded_len() - torn..];
         self.torn_header.clear();
-        let &mut (_, is_link) = self.first.get_or_insert((header, mark != Mark::None));
-        if is_link && self.checks == Checks::All {
+        let &mut (_, first) = self.first.get_or_insert((header, mark));
+        if first != Mark::None && self.checks == Checks::All {
             if mark == Mark::None {
                 return Err(FrameError::Damaged);
             } else if header.chunk_size > LARGEST_CHUNK {

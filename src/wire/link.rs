@@ -26,8 +26,9 @@ const GIB: usize = 1 << 30;
 const MAGIC: u16 = 0xb5c0;
 const DATA: u16 = 0;
 const LOGIN: u16 = 1;
-/// A login's first step needs the flag 1 for Spark, so its offer is this padding.
-const LOGIN_OFFER: u32 = 0xb101_0ffe;
+/// A login's first step needs the flag 1 for Spark, so its offer is in the padding: of a link, or of
+/// one with TLS.
+const LOGIN_OFFERS: [u32; 2] = [0xb101_0ffe, 0xb1fe_715a];
 const FLAG_AT: usize = 25;
 
 /// What the two ends of a link tell each other beside their messages. Each is one header.
@@ -45,6 +46,8 @@ pub enum Frame {
     Reset { id: i32 },
     /// The next chunk begins message `id`, which is longer than its headers say by this many bytes.
     Length { id: i32, more: usize },
+    /// The side that accepted goes on only with TLS.
+    Encrypt,
 }
 
 /// What a header says of the link.
@@ -53,8 +56,9 @@ pub enum Frame {
 pub enum Mark {
     /// Nothing: it is as Spark writes it.
     None,
-    /// It is a step of a login that offers the link.
-    LoginOffer,
+    /// It is a step of a login that offers the link, and perhaps to encrypt it.
+    #[allow(missing_docs, reason = "the variant describes it")]
+    LoginOffer { encrypts: bool },
     /// Its chunk must have this CRC-32.
     Sealed(u32),
     /// It is a frame. `None` is one of a later release, which is ignored.
@@ -70,6 +74,7 @@ impl Frame {
             Self::Stop { id } => (4, id, 0),
             Self::Reset { id } => (5, id, 0),
             Self::Length { id, more } => (6, id, (more / GIB) as i32),
+            Self::Encrypt => (7, 1, 0),
         };
         let (dialect, envelope, mut bytes) = (Dialect::V1_1, Envelope::ack(id, ack_id), Vec::new());
         ChunkHeader { dialect, envelope, total_size: 0, chunk_size: 0, sender }.encode(&mut bytes);
@@ -85,6 +90,7 @@ impl Frame {
             4 => Some(Self::Stop { id }),
             5 => Some(Self::Reset { id }),
             6 => Some(Self::Length { id, more: bytes(GIB) }),
+            7 => Some(Self::Encrypt),
             _ => None,
         }
     }
@@ -102,9 +108,9 @@ pub fn seal(header: &mut [u8], checksum: u32) {
 }
 
 /// Has the `header` of a login's first step offer the link.
-pub fn offer_with_login(header: &mut [u8]) {
+pub fn offer_with_login(header: &mut [u8], encrypts: bool) {
     let padding_at = header.len() - 4;
-    header[padding_at..].copy_from_slice(&LOGIN_OFFER.to_be_bytes());
+    header[padding_at..].copy_from_slice(&LOGIN_OFFERS[usize::from(encrypts)].to_be_bytes());
 }
 
 /// Checks `header`, which is all of one in dialect 1.1.
@@ -114,11 +120,10 @@ pub fn mark_of(header: &[u8]) -> Result<Mark, FrameError> {
         let padding = int_at(header, header.len() - 4);
         // Taking a damaged offer for none would leave the connection unchecked.
         let distance = |bits: u32, meant: u32| (bits ^ meant).count_ones();
-        return match padding {
-            LOGIN_OFFER if flag == 1 => Ok(Mark::LoginOffer),
-            _ if distance(padding, LOGIN_OFFER) + distance(flag, 1) <= 4 => {
-                Err(FrameError::Damaged)
-            }
+        let from_offer = LOGIN_OFFERS.map(|offer| distance(padding, offer) + distance(flag, 1));
+        return match from_offer {
+            [0, _] | [_, 0] => Ok(Mark::LoginOffer { encrypts: from_offer[1] == 0 }),
+            [..=4, _] | [_, ..=4] => Err(FrameError::Damaged),
             _ if distance(flag >> 20, u32::from(MAGIC) >> 4) <= 2 => Err(FrameError::Damaged),
             _ => Ok(Mark::None),
         };

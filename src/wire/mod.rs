@@ -30,6 +30,7 @@ mod outcome;
 mod reassembler;
 mod record;
 pub mod sasl;
+pub mod tls;
 mod utf16;
 
 pub(crate) use deframer::{Checks, Position};

@@ -30,7 +30,9 @@ const MOST_FRAMES: usize = 1 << 16;
 pub(crate) enum Framing {
     Plain,
     /// Chunks are sealed, which a peer that knows no link ignores.
-    Offered,
+    Offered {
+        encrypts: bool,
+    },
     /// Frames are sent too, and windows are kept.
     Linked,
 }
@@ -475,8 +477,8 @@ impl Outbox {
             header.encode(bytes);
             match self.framing {
                 Framing::Plain => {}
-                Framing::Offered if envelope.security => {
-                    link::offer_with_login(&mut bytes[start..]);
+                Framing::Offered { encrypts } if envelope.security => {
+                    link::offer_with_login(&mut bytes[start..], encrypts);
                 }
                 _ => link::seal(&mut bytes[start..], checksum_of(&message.ready, chunk_size)),
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::deframer::Item;
-use super::link::Frame;
+use super::link::{Frame, Mark};
 use super::{Checks, ChunkHeader, Deframer, Dialect, FrameError, Piece, Position};
 
 /// A [`Deframer`] that keeps a `T` for each unfinished message, such as a buffer or a parser.
@@ -98,7 +98,11 @@ impl<T> Reassembler<T> {
 
     /// Whether the stream's first header offered or took a [link](super::link).
     pub fn is_link(&self) -> bool {
-        self.deframer.first_header().is_some_and(|(_, is_link)| is_link)
+        self.deframer.first_header().is_some_and(|(_, mark)| mark != Mark::None)
+    }
+
+    pub(crate) fn offers_encryption(&self) -> bool {
+        matches!(self.deframer.first_header(), Some((_, Mark::LoginOffer { encrypts: true })))
     }
 
     /// Whether the next byte starts a header.

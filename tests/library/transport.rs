@@ -102,16 +102,14 @@ fn a_peer_that_stops_reading_is_dropped() {
 }
 
 #[test]
-fn a_message_over_the_limit_is_refused_before_anything_is_sent() {
-    let (client, peer) = (connections(|_| {}), Mock::new());
-    let error = client
-        .send_message_reliably_sync(peer.id(), Body::from_reader(io::empty(), 1 << 31))
-        .unwrap_err();
-    assert!(
-        matches!(error, NetError::TooLarge { size: 0x8000_0000, limit: MAX_MESSAGE_SIZE, .. })
-            && !error.is_retryable()
-    );
-    assert_eq!(client.stats().connections_dialled, 0);
+fn a_message_that_is_too_long_for_a_peer_with_no_link_is_refused_before_any_of_it_is_sent() {
+    let (client, mut peer) = (connections(|_| {}), Mock::new());
+    let status = client.send_message_reliably(peer.id(), Body::from_reader(io::empty(), 1 << 31));
+    let question = peer.receive();
+    peer.ack(&question, b"");
+    let error = status.wait().unwrap_err();
+    assert!(matches!(error, NetError::TooLarge { size: 0x8000_0000, limit: MAX_MESSAGE_SIZE, .. }));
+    assert!(!error.is_retryable() && client.stats().bytes_sent == 45);
 }
 
 #[test]

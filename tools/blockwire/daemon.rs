@@ -11,7 +11,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::options::Security;
+use crate::options::Protection;
 use crate::size::parse_size;
 
 type SetLimit = fn(&mut Limits, usize);
@@ -37,7 +37,7 @@ const LIMITS: [(&str, SetLimit); 12] = [
 #[command(next_help_heading = "Network")]
 pub struct Network {
     #[command(flatten)]
-    security: Security,
+    protection: Protection,
 
     /// Believe the IP in a header if it is in this network, for peers behind NAT
     #[arg(long, value_name = "CIDR")]
@@ -58,7 +58,7 @@ pub struct Network {
 
 impl Network {
     pub fn config(&self, listen: SocketAddr) -> Result<NetConfig> {
-        let mut config = self.security.config(listen)?;
+        let mut config = self.protection.config(listen)?;
         config.trusted_networks.clone_from(&self.trust_network);
         config.stall_timeout = self.stall_timeout.unwrap_or(config.stall_timeout);
         config.spin = self.spin.unwrap_or(config.spin);

@@ -76,6 +76,9 @@ fn report(error: anyhow::Error) -> ExitCode {
     if let Some(NetError::Exposed { addr, .. }) = net_error {
         return report(options::WrongCall::exposed(addr.ip()).into());
     }
+    if let Some(setting @ (NetError::Certificate(_) | NetError::NoTls)) = net_error {
+        return report(options::WrongCall(setting.to_string()).into());
+    }
     match error.downcast_ref() {
         // With one holder, its own failure says it all.
         Some(blockwire::Error::Unreachable { failures, .. }) if failures.len() == 1 => {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use blockwire::master::RemoteMaster;
+use blockwire::net::{Certificates, Encryption};
 use blockwire::{ConnectionManager, ConnectionManagerId, Dialect, NetConfig, NetError, Secret};
 
 /// Where `serve` listens, and where the other commands look for it.
@@ -39,15 +40,6 @@ pub struct Security {
 }
 
 impl Security {
-    /// The default settings, with this address and these options.
-    pub fn config(&self, listen: SocketAddr) -> Result<NetConfig> {
-        let mut config = NetConfig::default();
-        config.listen = listen;
-        config.secret = self.secret()?;
-        config.insecure = self.insecure;
-        Ok(config)
-    }
-
     pub fn secret(&self) -> Result<Option<Secret>> {
         let secret = match (&self.secret_file, env::var(SECRET_VARIABLE)) {
             (Some(path), _) => Secret::from_file(path).context("--secret-file"),
@@ -56,6 +48,46 @@ impl Security {
             (None, Err(_)) => Err(anyhow::anyhow!("{SECRET_VARIABLE} is not UTF-8 text")),
         };
         secret.map(Some).map_err(|error| WrongCall(with_causes(&error)).into())
+    }
+}
+
+/// The security of a command that runs a connection manager.
+#[derive(clap::Args, Debug)]
+pub struct Protection {
+    #[command(flatten)]
+    security: Security,
+
+    /// When to use TLS: auto (with a secret or certificate), always, or never (for Spark or an older blockwire beyond loopback)
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    encryption: Encryption,
+
+    /// This side's certificate, as PEM. Every peer then needs one from the same CA
+    #[arg(long, value_name = "FILE", requires_all = ["tls_key", "tls_ca"])]
+    tls_cert: Option<PathBuf>,
+
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+
+    /// The CA's certificate
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_ca: Option<PathBuf>,
+}
+
+impl Protection {
+    /// The default settings, with this address and these options.
+    pub fn config(&self, listen: SocketAddr) -> Result<NetConfig> {
+        let mut config = NetConfig::default();
+        config.listen = listen;
+        config.secret = self.security.secret()?;
+        config.insecure = self.security.insecure;
+        config.encryption = self.encryption;
+        if let (Some(chain), Some(key), Some(authority)) =
+            (&self.tls_cert, &self.tls_key, &self.tls_ca)
+        {
+            config.certificates = Some(Certificates::new(chain, key, authority));
+        }
+        Ok(config)
     }
 }
 
@@ -70,12 +102,12 @@ pub struct Dial {
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
     pub timeout: Duration,
 
-    /// Where to listen for answers [default: a free port of the IP that reaches the node]
+    /// Where Spark or an older node dials back to answer [default: a free port of the IP that reaches the node]
     #[arg(long, value_name = "ADDR", value_parser = parse_listen)]
     listen: Option<SocketAddr>,
 
     #[command(flatten)]
-    pub security: Security,
+    protection: Protection,
 }
 
 impl Dial {
@@ -87,7 +119,7 @@ impl Dial {
                 (peer.local_ip_toward().with_context(|| format!("cannot reach {peer}"))?, 0).into()
             }
         };
-        let mut config = self.security.config(listen)?;
+        let mut config = self.protection.config(listen)?;
         config.dialect = self.dialect.unwrap_or_default();
         config.ack_timeout = self.timeout;
         config.connect_timeout = config.connect_timeout.min(self.timeout);

@@ -102,6 +102,17 @@ impl Connection {
         self.liveness = None;
     }
 
+    pub fn handle_secured(&mut self, now: Instant) {
+        if let (true, Some(sending)) = (self.is_dialled, &mut self.sending) {
+            sending.handle_secured(now);
+            self.liveness = Some(Liveness::of_dialler(self.context.config.silence_timeout, now));
+            let back =
+                || ReceivingConnection::on_dialled(Rc::clone(&self.context), sending.link(), now);
+            self.receiving.get_or_insert_with(back);
+        }
+        self.receiving.iter_mut().for_each(ReceivingConnection::handle_secured);
+    }
+
     pub fn handle_received(
         &mut self,
         direct: usize,

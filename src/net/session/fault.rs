@@ -4,6 +4,8 @@ use std::error::Error;
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
+use crate::wire::tls::TlsError;
+
 pub(in crate::net) enum Fault {
     /// The socket failed, or the peer closed it.
     Network(io::Error),
@@ -18,6 +20,10 @@ pub(in crate::net) enum Fault {
 impl Fault {
     pub fn peer(cause: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
         Self::Peer(io::Error::new(ErrorKind::InvalidData, cause))
+    }
+
+    pub fn of_transport(cause: io::Error) -> Self {
+        if TlsError::within(&cause).is_some() { Self::Peer(cause) } else { Self::Network(cause) }
     }
 
     pub fn another_protocol() -> Self {

@@ -14,6 +14,10 @@ pub(in crate::net) enum ClientLogin {
         message_id: i32,
     },
     Responded(ExpectedProof),
+    /// The peer has asked for TLS, which the transport has yet to begin.
+    AskedToEncrypt,
+    /// The transport does the login.
+    Encrypting,
     Done,
 }
 
@@ -31,7 +35,10 @@ impl ClientLogin {
     }
 
     pub fn is_under_way(&self) -> bool {
-        matches!(self, Self::SaidHello { .. } | Self::Responded(_))
+        matches!(
+            self,
+            Self::SaidHello { .. } | Self::Responded(_) | Self::AskedToEncrypt | Self::Encrypting
+        )
     }
 
     /// Returns the token to answer with, if there is one.
@@ -54,7 +61,7 @@ impl ClientLogin {
                 expected.check(token)?;
                 *self = Self::Done;
             }
-            Self::Unused | Self::Done => {}
+            Self::Unused | Self::AskedToEncrypt | Self::Encrypting | Self::Done => {}
         }
         Ok(None)
     }

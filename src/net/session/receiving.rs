@@ -1,5 +1,6 @@
 //! The direction of a connection that we read: one peer's requests and acks.
 
+use std::fmt::Display;
 use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -17,6 +18,7 @@ use crate::net::route::Route;
 use crate::reactor::{Link, later};
 use crate::wire::link::Frame;
 use crate::wire::sasl::{SaslError, Secret, Step};
+use crate::wire::tls::{self, TlsError};
 use crate::wire::{Checks, ChunkHeader, FrameError, Piece, Position, Reassembler};
 
 /// From this size on, a chunk is read straight into its body.
@@ -33,6 +35,7 @@ pub(in crate::net) struct ReceivingConnection {
     /// Known from the first header on.
     identity: Option<Identity>,
     login: ServerLogin,
+    is_secured: bool,
     messages: Reassembler<Arrival>,
     /// The frames of the last read, for the other direction to act on.
     frames: Vec<Frame>,
@@ -60,7 +63,10 @@ impl ReceivingConnection {
             is_dialled: false,
             frames: Vec::new(),
             identity: None,
-            login: ServerLogin::new(config.secret.is_some()),
+            login: ServerLogin::new(
+                config.secret.is_some() || context.encryptor.is_required_with(link.from.ip()),
+            ),
+            is_secured: false,
             messages: Reassembler::new(config.limits.partial_messages_per_connection)
                 .with_checks(if config.knows_links { Checks::All } else { Checks::None }),
             arriving: budget.requests.subaccount(share),
@@ -79,7 +85,8 @@ impl ReceivingConnection {
 
     /// The way back on a connection that we have dialled, with an offer.
     pub fn on_dialled(context: Rc<Context>, link: Link, now: Instant) -> Self {
-        Self { is_dialled: true, ..Self::accepted(context, link, now) }
+        let login = ServerLogin::new(context.config.secret.is_some());
+        Self { is_dialled: true, login, ..Self::accepted(context, link, now) }
     }
 
     pub fn is_link(&self) -> bool {
@@ -89,6 +96,23 @@ impl ReceivingConnection {
     /// Our login on this link has proved the peer too.
     pub fn handle_proof(&mut self) {
         self.login = ServerLogin::Done;
+    }
+
+    pub fn handle_secured(&mut self) {
+        (self.login, self.is_secured) = (ServerLogin::Done, true);
+    }
+
+    /// Whether its peer is to go on with TLS, or not at all.
+    pub fn needs_tls(&self) -> bool {
+        let is_due = || {
+            self.can_go_on_with_tls()
+                || self.context.encryptor.is_required_with(self.link.from.ip())
+        };
+        !self.is_dialled && !self.is_secured && is_due()
+    }
+
+    pub fn can_go_on_with_tls(&self) -> bool {
+        self.messages.offers_encryption() && self.is_link() && self.context.encryptor.is_possible()
     }
 
     pub fn drain_frames(&mut self) -> impl Iterator<Item = Frame> {
@@ -209,7 +233,7 @@ impl ReceivingConnection {
             frames,
             ..
         } = self;
-        let (key, is_dialled) = (intake.key, *is_dialled);
+        let (key, is_dialled, is_secured) = (intake.key, *is_dialled, self.is_secured);
         let source = |from: Identity, is_link| {
             let route = if is_link && !is_dialled { Route::Link(key) } else { from.peer.into() };
             Source { context, from, is_logged_in, route, is_link, arriving, spooled }
@@ -228,6 +252,12 @@ impl ReceivingConnection {
         };
         let blame = |error| match error {
             FrameError::NotThisProtocol(_) if is_dialled && !was_link => Fault::another_protocol(),
+            FrameError::NotThisProtocol(bytes)
+                if matches!(bytes[..], [first, 3, ..] if tls::is_first_byte(first))
+                    && !was_link =>
+            {
+                Fault::peer(TlsError::Unwanted)
+            }
             error => Fault::peer(error),
         };
         let mut note = |id, arrival: &Arrival, now: Instant| {
@@ -252,7 +282,8 @@ impl ReceivingConnection {
             let (header, is_link) = (piece.header, position.is_link && context.config.knows_links);
             let from = *identity.get_or_insert_with(|| {
                 intake.arrived.extend(
-                    (!is_link && !is_dialled).then_some(Arrived::FirstHeader(header.dialect)),
+                    (!is_link && !is_dialled && !is_secured)
+                        .then_some(Arrived::FirstHeader(header.dialect)),
                 );
                 identify(header)
             });
@@ -262,6 +293,9 @@ impl ReceivingConnection {
                     && !(is_link && (header.envelope.is_ack() || header.envelope.security))
                 {
                     return Err(Fault::another_protocol());
+                }
+                if is_secured && !is_link {
+                    return Err(Fault::peer("it sent a chunk with no checksum inside TLS"));
                 }
                 check_start(piece, from, login)?;
                 if piece.is_last() && piece.data.len() <= LARGE_CHUNK {
@@ -277,7 +311,8 @@ impl ReceivingConnection {
             context.counters().messages_received += u64::from(piece.is_last());
             Ok(piece.data.len() + position.chunk_left >= LARGE_CHUNK)
         };
-        let mut take_frame = |frame| frames.extend(is_logged_in.then_some(frame));
+        let mut take_frame =
+            |frame| frames.extend((is_logged_in || frame == Frame::Encrypt).then_some(frame));
         while let Some(is_large) =
             messages.receive_on_link(&mut input, &mut take_frame, &mut take).map_err(blame)?
         {
@@ -307,11 +342,12 @@ impl ReceivingConnection {
         self.login.handle_token(secret, step, token, &self.context.nonce_prefix)
     }
 
-    pub fn handle_data_before_login(&mut self, now: Instant) {
+    /// Has the connection closed soon, and logs why, once.
+    pub fn turn_away(&mut self, why: impl Display, now: Instant) {
         if let Some(Identity { peer, .. }) = self.identity
             && now + TIME_AFTER_EARLY_DATA < self.log_in_by
         {
-            warn!("dropping messages from {peer}, which has not logged in: it needs the secret");
+            warn!("dropping messages from {peer}, {why}");
             self.log_in_by = now + TIME_AFTER_EARLY_DATA;
         }
     }

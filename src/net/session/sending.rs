@@ -36,6 +36,10 @@ pub(in crate::net) struct SendingConnection {
     early: Option<(usize, Vec<(i32, Body)>)>,
     /// The requests that only a link can carry, while there is none.
     awaiting_link: Vec<(i32, Body)>,
+    /// Answers to the peer's own login. Nothing may follow our offer of TLS until that is answered.
+    kept_tokens: Option<Vec<SecurityMessage>>,
+    /// Whether the peer has sent a frame or a token, after which it is too late to ask for TLS.
+    has_heard: bool,
     is_established: bool,
     /// When it was dialled, connected, or began or ended its login.
     stage_began: Instant,
@@ -70,6 +74,8 @@ impl SendingConnection {
             login: if has_secret { ClientLogin::Unused } else { ClientLogin::Done },
             early: has_secret.then(Default::default),
             awaiting_link: Vec::new(),
+            kept_tokens: None,
+            has_heard: false,
             is_established: false,
             stage_began: now,
             blocked: None,
@@ -95,9 +101,8 @@ impl SendingConnection {
             login: ClientLogin::Done,
             ..Self::dialled(context, back, Dialect::V1_1, now)
         };
-        connection.outbox.hold(false);
         connection.handle_connected(now);
-        connection.handle_offer_taken(now);
+        connection.handle_secured(now);
         connection
     }
 
@@ -106,7 +111,11 @@ impl SendingConnection {
     }
 
     pub fn has_offered(&self) -> bool {
-        self.outbox.framing() == Framing::Offered
+        matches!(self.outbox.framing(), Framing::Offered { .. })
+    }
+
+    pub fn has_offered_tls(&self) -> bool {
+        self.kept_tokens.is_some()
     }
 
     pub fn is_link(&self) -> bool {
@@ -114,11 +123,25 @@ impl SendingConnection {
     }
 
     pub fn offer_link(&mut self) {
-        self.outbox.set_framing(Framing::Offered);
+        self.outbox
+            .set_framing(Framing::Offered { encrypts: self.context.encryptor.is_possible() });
     }
 
     pub fn withdraw_offer(&mut self) {
         self.outbox.set_framing(Framing::Plain);
+        self.release_tokens();
+    }
+
+    pub fn begin_encrypting(&mut self, now: Instant) {
+        (self.login, self.stage_began) = (ClientLogin::Encrypting, now);
+        self.outbox.hold(true);
+    }
+
+    pub fn handle_secured(&mut self, now: Instant) {
+        self.login = ClientLogin::Done;
+        self.outbox.hold(false);
+        self.handle_offer_taken(now);
+        self.release_tokens();
     }
 
     pub fn handle_offer_taken(&mut self, now: Instant) {
@@ -143,8 +166,10 @@ impl SendingConnection {
         match frame {
             Frame::Window { id, limit } => self.outbox.grant(id, limit),
             Frame::Stop { id } => self.abandon(id),
-            Frame::Ping | Frame::Reset { .. } | Frame::Length { .. } => {}
+            Frame::Encrypt if !self.has_heard => self.login = ClientLogin::AskedToEncrypt,
+            Frame::Encrypt | Frame::Ping | Frame::Reset { .. } | Frame::Length { .. } => {}
         }
+        self.has_heard = true;
         self.watch_paced_acks(now);
     }
 
@@ -223,8 +248,12 @@ impl SendingConnection {
     /// Returns the message's id.
     pub fn send_token(&mut self, message: &SecurityMessage) -> i32 {
         let id = self.context.next_id();
-        self.outbox.push(Envelope::security(id), [message.encode()]);
-        self.context.counters().messages_sent += 1;
+        if let Some(kept) = &mut self.kept_tokens {
+            kept.push(message.clone());
+        } else {
+            self.outbox.push(Envelope::security(id), [message.encode()]);
+            self.context.counters().messages_sent += 1;
+        }
         id
     }
 
@@ -240,6 +269,7 @@ impl SendingConnection {
         is_to_self: bool,
         now: Instant,
     ) -> Result<(), LoginFailure> {
+        self.release_tokens();
         // A node that sends to itself does meet its own nonce.
         let is_own = |nonce: &str| nonce.starts_with(&self.context.nonce_prefix) && !is_to_self;
         if let Some(token) = self.login.handle_token(secret, &message.token, is_own)? {
@@ -365,6 +395,14 @@ impl SendingConnection {
         }
     }
 
+    /// The peer has answered our offer.
+    fn release_tokens(&mut self) {
+        self.has_heard = true;
+        for token in self.kept_tokens.take().unwrap_or_default() {
+            self.send_token(&token);
+        }
+    }
+
     fn abandon(&mut self, id: i32) {
         self.outbox.abandon(id);
         self.streams.remove(id);
@@ -412,6 +450,8 @@ impl SendingConnection {
             let hello = SecurityMessage { connection_id: self.login_id(), token: Vec::new() };
             self.login = ClientLogin::SaidHello { message_id: self.send_token(&hello) };
             self.stage_began = now;
+            self.kept_tokens =
+                (self.outbox.framing() == Framing::Offered { encrypts: true }).then(Vec::new);
         }
         let size = body.len() as usize;
         let (parts, feed) = body.into_start();

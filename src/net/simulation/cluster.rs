@@ -13,7 +13,7 @@ use super::liar::{LIAR, Liar};
 use super::network::Network;
 use super::node::{Node, address};
 use super::workload::{Service, Task};
-use crate::net::{CancelOnDrop, NetConfig, NetStats};
+use crate::net::{CancelOnDrop, Encryption, NetConfig, NetStats};
 use crate::wire::Dialect;
 use crate::wire::sasl::Secret;
 
@@ -79,6 +79,12 @@ impl Simulation {
             Dialect::V1_1
         };
         let mut config = NetConfig { secret, dialect, workers: 1, ..NetConfig::default() };
+        if random.u8(..4) > 0
+            || weather == Weather::CorruptingUnchecked
+            || cfg!(not(feature = "tls"))
+        {
+            config.encryption = Encryption::Never;
+        }
         // Dialect 1.0 can refuse a request only by failing those beside it.
         let may_refuse =
             weather == Weather::Stormy || (weather == Weather::Calm && dialect.has_error_acks());
@@ -115,7 +121,7 @@ impl Simulation {
         config.knows_links = match self.weather {
             Weather::Corrupting => true,
             Weather::CorruptingUnchecked => false,
-            _ => self.random.u8(..4) > 0,
+            _ => self.random.u8(..4) > 0 || config.encryption != Encryption::Never,
         };
         Node::start(config, &self.network, self.last_ids[node], self.service.clone(), self.now)
     }

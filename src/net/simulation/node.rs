@@ -10,6 +10,7 @@ use super::network::Network;
 use crate::budget::Budget;
 use crate::buffer::BufferPool;
 use crate::net::command::{Command, Shared};
+use crate::net::encryption::Encryptor;
 use crate::net::endpoint::Endpoint;
 use crate::net::pairing::CONNECTION_OVERHEAD;
 use crate::net::session::PARTIAL_MESSAGE_OVERHEAD;
@@ -44,7 +45,15 @@ impl Node {
         let (mailbox, commands) = Mailbox::new(|| {});
         let budget = Budget::new(None, config.limits.transit_bytes);
         let pool = BufferPool::new(budget.requests.clone());
-        let shared = Shared::new(config, budget, pool, Threads { disk, handlers, engine }, mailbox);
+        let encryptor = Encryptor::new(config.encryption, config.secret.as_ref(), None).unwrap();
+        let shared = Shared::new(
+            config,
+            encryptor,
+            budget,
+            pool,
+            Threads { disk, handlers, engine },
+            mailbox,
+        );
         let ids = MessageIds::after(last_id);
         let mut endpoint = Endpoint::new(Arc::clone(&shared), network.dialler(), ids, now);
         endpoint.handle_command(Command::SetHandler(EngineValue::new(Arc::new(handler))));
@@ -115,9 +124,11 @@ impl Node {
         assert_eq!(requests.used(), followed + arriving + context.held.used());
         assert_eq!(replies.used(), sending().map(|(_, c)| c.queued_acks().weight).sum::<usize>());
         let kept: usize = sending().map(|(_, c)| c.audit()).sum();
-        assert_eq!(
-            connections.used(),
-            (peers.counts()[1] + peers.counts()[2]) * CONNECTION_OVERHEAD + kept
+        let plain = (peers.counts()[1] + peers.counts()[2]) * CONNECTION_OVERHEAD + kept;
+        // What TLS holds is inside the transports, and is seen to be gone when they are.
+        assert!(
+            connections.used() == plain
+                || (connections.used() > plain && context.encryptor.is_possible())
         );
         // A piece is taken, or handed to a spool, as long as its row is not full before.
         assert!(read_ahead.excess() <= 1 << 20, "{read_ahead:?}");

@@ -70,6 +70,11 @@ impl Secret {
         Self::new(secret)
     }
 
+    #[cfg(feature = "tls")]
+    pub(in crate::wire) fn as_bytes(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+
     pub(super) fn password(&self, form: PasswordForm) -> Vec<u8> {
         let line = BASE64_STANDARD.encode(self.0.as_bytes()).into_bytes();
         match form {

@@ -22,6 +22,7 @@ pub struct Loss {
     /// The first malformed header.
     pub malformed: Option<FrameError>,
     pub ends_mid_message: bool,
+    pub is_encrypted: bool,
     incomplete: u64,
     incomplete_ids: Vec<i32>,
 }
@@ -74,6 +75,9 @@ impl fmt::Display for Loss {
         let mut ids: Vec<_> = self.incomplete_ids.iter().map(|id| format!("#{id}")).collect();
         ids.extend((*incomplete > ids.len() as u64).then(|| "...".to_owned()));
         let clauses = [
+            self.is_encrypted.then(|| {
+                "it is encrypted: `blockwire serve --record` shows what is inside".to_owned()
+            }),
             self.joined_late.then(|| "the capture starts mid-stream".to_owned()),
             (*gaps > 0).then(|| {
                 format!("packets are missing from the capture ({missing} bytes, gaps: {gaps})")

@@ -3,7 +3,7 @@
 use std::mem;
 use std::net::SocketAddr;
 
-use blockwire::wire::{ChunkHeader, FrameError, Reassembler};
+use blockwire::wire::{ChunkHeader, FrameError, Reassembler, tls};
 
 use super::hunt::{Hunt, Identity};
 use super::loss::Loss;
@@ -84,7 +84,7 @@ impl Stream {
 
     pub fn handle(&mut self, event: Event, harvest: &mut Harvest) {
         match event {
-            _ if self.verdict == Verdict::Foreign => {}
+            _ if self.verdict == Verdict::Foreign || self.loss.is_encrypted => {}
             Event::Bytes(data, time) => self.read(data, time, harvest),
             Event::Missing(count) => {
                 self.loss.missing += count;
@@ -121,6 +121,10 @@ impl Stream {
         if self.verdict == Verdict::Unknown && data.starts_with(&ChunkHeader::MAGIC) {
             self.verdict = Verdict::Ours;
         }
+        if self.turns_to_tls(data) {
+            (self.verdict, self.loss.is_encrypted) = (Verdict::Ours, true);
+            return;
+        }
         if self.hunt.is_none()
             && let Err(error) = self.deframe(&mut data, time, harvest)
         {
@@ -129,6 +133,16 @@ impl Stream {
         if let Some(identity) = self.hunt.as_mut().and_then(|hunt| hunt.push(data, time)) {
             self.resume(identity, harvest);
         }
+    }
+
+    /// A link may begin with TLS, whose greeting names our protocol, or turn to it after an offer.
+    fn turns_to_tls(&self, data: &[u8]) -> bool {
+        let is_ours =
+            || self.unfinished.is_link() || memchr::memmem::find(data, tls::ALPN).is_some();
+        matches!(*data, [first, 3, ..] if tls::is_first_byte(first))
+            && self.hunt.is_none()
+            && self.unfinished.is_idle()
+            && is_ours()
     }
 
     fn deframe(
