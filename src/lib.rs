@@ -52,7 +52,8 @@ pub use manager::{
 };
 pub use master::LocalMaster;
 pub use net::{
-    Body, ConnectionManager, ConnectionManagerId, MessageStatus, NetConfig, NetError, Promise,
+    Address, Body, ConnectionManager, ConnectionManagerId, MessageStatus, NetConfig, NetError,
+    Promise,
 };
 pub use store::{
     BlockValue, FileSegment, Prior, ShuffleWriter, StoreConfig, StoreError, StoreStats, TierStats,

@@ -19,7 +19,6 @@ use crate::store::{
     StoreError, StoreStats, ValueType,
 };
 use crate::threads::Threads;
-use crate::wire::Dialect;
 
 /// Handlers wait for the disk, for memory and for each other's puts, so peers could block any number.
 const MOST_HANDLER_THREADS: usize = 128;
@@ -82,17 +81,22 @@ impl BlockManager<Online> {
         let connections =
             ConnectionManager::start_within(config.net.clone(), budget, pool, threads)?;
 
+        let remote = |address| {
+            let sender =
+                connections.sender().with_ack_timeout(config.master_timeout).for_follow_ups();
+            Arc::new(RemoteMaster::named(sender, address))
+        };
         let master = config.master.clone().map(|master| match master {
             Master::InProcess(master) => master,
-            Master::Remote(peer) => {
-                connections.set_dialect(peer, Dialect::V1_1);
-                let sender =
-                    connections.sender().with_ack_timeout(config.master_timeout).for_follow_ups();
-                Arc::new(RemoteMaster::new(sender, peer))
-            }
+            Master::Remote(peer) => remote(peer.into()),
+            Master::Named(address) => remote(address),
         });
-        let join =
-            |master| Cluster::join(master, &store, connections.id(), connections.sender(), &config);
+        // A remote master says under which address it lists this node.
+        let id = match (&config.master, &config.net.advertise) {
+            (Some(Master::InProcess(_)), Some(address)) => address.resolve()?[0],
+            _ => connections.id(),
+        };
+        let join = |master| Cluster::join(master, &store, id, connections.sender(), &config);
         let cluster = master.map(join);
         let node = Arc::new(Node { store, cluster });
         connections.set_handler(BlockManagerWorker::new(Arc::clone(&node), connections.sender()));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::master::BlockManagerMaster;
-use crate::net::{ConnectionManagerId, NetConfig};
+use crate::net::{Address, ConnectionManagerId, NetConfig};
 use crate::store::StoreConfig;
 
 /// Everything about a node. Start from the default and set the fields you need.
@@ -54,6 +54,8 @@ impl Default for Config {
 pub enum Master {
     /// At this address, as `blockwire master` or a [`MasterServer`](crate::master::MasterServer).
     Remote(ConnectionManagerId),
+    /// The same under a name, which is looked up again after each failure. It need not resolve yet.
+    Named(Address),
     /// In this process: a [`LocalMaster`](crate::LocalMaster), or the engine's own.
     InProcess(Arc<dyn BlockManagerMaster>),
 }

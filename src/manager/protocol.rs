@@ -16,6 +16,7 @@ use crate::wire::{RecordHead, RecordKind};
 pub(super) enum NodeCall {
     Status,
     Remove { blocks: BlockSelector },
+    Identify { id: String },
 }
 
 /// A node's counters.

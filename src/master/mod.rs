@@ -3,6 +3,7 @@
 //! The master is a directory with soft state. Nodes tell it what they hold, and tell it again if it
 //! has forgotten. It never dials a node: its orders ride on the answers to their reports.
 
+mod advertised;
 mod directory;
 mod error;
 mod interface;

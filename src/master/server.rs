@@ -7,12 +7,14 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::BlockManagerMaster;
-use super::protocol::{BLOCKS_PER_CALL, Call, LARGEST_CALL};
+use super::advertised::Advertised;
+use super::protocol::{BLOCKS_PER_CALL, Call, Introduction, LARGEST_CALL};
 use crate::net::{
     ConnectionManager, ConnectionManagerId, Handler, MessageSender, NetConfig, NetError, Refusal,
     Request, Responder,
 };
 use crate::wire::control::{self, ControlError};
+use crate::wire::decode_records;
 
 /// A master that has just started, or has been stopped for a while, may have forgotten nodes that are
 /// alive. For two heartbeats it keeps back any answer that their reports could change.
@@ -55,7 +57,12 @@ impl MasterServer {
             last_call: Instant::now(),
             warm_at: Instant::now() + WARM_UP,
         }));
-        connections.set_handler(Service { master, sender: connections.sender(), warmth });
+        connections.set_handler(Service {
+            master,
+            sender: connections.sender(),
+            warmth,
+            advertised: Arc::default(),
+        });
         Ok(Self { connections })
     }
 
@@ -75,6 +82,7 @@ struct Service {
     master: Arc<dyn BlockManagerMaster>,
     sender: MessageSender,
     warmth: Arc<Mutex<Warmth>>,
+    advertised: Arc<Advertised>,
 }
 
 struct Warmth {
@@ -108,7 +116,10 @@ impl Service {
 
     /// `None` if it is too early to say.
     fn answer(&self, request: &Request, is_warm: bool) -> Result<Option<Bytes>, Refusal> {
-        let (master, node) = (&self.master, request.sender);
+        let (master, introduction) = (&self.master, introduction_in(request)?);
+        let node = introduction
+            .as_ref()
+            .map_or(Some(request.sender), |node| self.advertised.address_of(node));
         Ok(Some(match control::decode(request.body.clone()) {
             Err(_) if request.body.is_empty() => Bytes::new(),
             Err(ControlError::Absent) => {
@@ -117,15 +128,21 @@ impl Service {
             Err(_) => {
                 return Err("this is a master, not a node, and does not know that request".into());
             }
-            Ok(Call::Register) => control::encode(&master.register(node)?),
-            Ok(Call::Unregister) => control::encode(&master.unregister(node)?),
+            Ok(Call::Register) => {
+                let verify = |node| self.advertised.verify(node, &self.sender, &master.nodes()?);
+                control::encode(&master.register(introduction.map_or(Ok(request.sender), verify)?)?)
+            }
+            Ok(Call::Unregister) => {
+                control::encode(&node.map_or(Ok(()), |node| master.unregister(node))?)
+            }
             Ok(Call::Report(blocks)) => {
                 // A full report has more behind it.
                 if !is_warm && blocks.len() == BLOCKS_PER_CALL {
                     let mut warmth = self.warmth.lock();
                     warmth.warm_at = warmth.warm_at.max(Instant::now() + WARM_UP / 10);
                 }
-                control::encode(&master.report(node, at_most_one_call(&blocks)?)?)
+                let blocks = at_most_one_call(&blocks)?;
+                control::encode(&node.map_or(Ok(None), |node| master.report(node, blocks))?)
             }
             Ok(Call::Locations(blocks)) => match master.locations(at_most_one_call(&blocks)?)? {
                 locations if !is_warm && locations.iter().any(Vec::is_empty) => return Ok(None),
@@ -136,6 +153,14 @@ impl Service {
             Ok(Call::Nodes) => control::encode(&master.nodes()?),
         }))
     }
+}
+
+fn introduction_in(request: &Request) -> Result<Option<Introduction>, Refusal> {
+    let second = decode_records(request.body.clone())
+        .flatten()
+        .nth(1)
+        .filter(|record| record.kind == control::KIND);
+    Ok(second.map(|record| serde_json::from_slice(&record.data)).transpose()?)
 }
 
 fn at_most_one_call<T>(blocks: &[T]) -> Result<&[T], Refusal> {

@@ -19,10 +19,12 @@ use crate::budget::Budget;
 use crate::buffer::BufferPool;
 use crate::reactor::{Key, Mailbox};
 use crate::threads::{EngineValue, Job, Threads};
-use crate::wire::{Dialect, Parts};
+use crate::wire::{Dialect, Parts, sasl};
 
 pub(super) struct Shared {
     pub config: NetConfig,
+    /// Random, and the same for as long as the node lives. An address is only a way to reach it.
+    pub node_id: String,
     pub encryptor: Arc<Encryptor>,
     pub budget: Arc<Budget>,
     pub pool: Arc<BufferPool>,
@@ -45,6 +47,7 @@ impl Shared {
         let gate = Gate::new(&config.limits);
         Arc::new(Self {
             config,
+            node_id: sasl::fresh_nonce(),
             encryptor: Arc::new(encryptor),
             budget,
             pool,

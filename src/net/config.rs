@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::Encryption;
+use super::{Address, Encryption};
 use crate::reactor::Tap;
 use crate::wire::sasl::Secret;
 use crate::wire::tls::Certificates;
@@ -29,6 +29,9 @@ pub struct NetConfig {
     /// Where to listen. The default is a free port of 127.0.0.1. Spark and nodes of the first
     /// release dial this to answer, so their clients too need an address that they can reach.
     pub listen: SocketAddr,
+    /// Where other nodes reach this one, if that is not its listening port at the IP that the master
+    /// sees, as behind NAT or a published port. The default is none.
+    pub advertise: Option<Address>,
     /// With a secret, every connection logs in. The default is none.
     pub secret: Option<Secret>,
     /// By default, TLS is used whenever there is a secret or a certificate.
@@ -71,6 +74,7 @@ impl Default for NetConfig {
     fn default() -> Self {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            advertise: None,
             secret: None,
             encryption: Encryption::default(),
             certificates: None,

@@ -60,6 +60,9 @@ pub enum NetError {
     /// The text names no node.
     #[non_exhaustive]
     Address { text: String, cause: Arc<io::Error> },
+    /// The host's name could not be looked up.
+    #[non_exhaustive]
+    Lookup { text: String, cause: Arc<io::Error> },
     /// The listener or its threads could not be set up.
     #[non_exhaustive]
     Listen { addr: SocketAddr, cause: Arc<io::Error> },
@@ -113,6 +116,9 @@ impl fmt::Display for NetError {
             Self::Address { text, cause } => {
                 write!(f, "cannot use \"{}\" as HOST:PORT: {cause}", printable(text))
             }
+            Self::Lookup { text, cause } => {
+                write!(f, "cannot look up {}: {cause}", printable(text))
+            }
             Self::Listen { addr, cause } => write!(f, "cannot listen on {addr}: {cause}"),
             Self::Certificate(cause) => cause.fmt(f),
             Self::NoTls if cfg!(feature = "tls") => {
@@ -137,6 +143,7 @@ impl error::Error for NetError {
             Self::Connect { cause, .. }
             | Self::ConnectionLost { cause, .. }
             | Self::Address { cause, .. }
+            | Self::Lookup { cause, .. }
             | Self::Listen { cause, .. }
             | Self::Body(cause)
             | Self::Sink(cause) => Some(&**cause),
@@ -184,6 +191,7 @@ impl NetError {
                 | Self::ConnectionLost { .. }
                 | Self::Timeout { .. }
                 | Self::Busy { .. }
+                | Self::Lookup { .. }
                 | Self::QueueFull
         )
     }

@@ -157,7 +157,7 @@ impl ConnectionManager {
 
     /// Speaks `dialect` on the connections that are dialled to `peer` from now on.
     pub fn set_dialect(&self, peer: ConnectionManagerId, dialect: Dialect) {
-        self.sender.shared.mailbox.send(Command::SetDialect(peer, dialect));
+        self.sender.set_dialect(peer, dialect);
     }
 
     /// See [`MessageSender::stats`].

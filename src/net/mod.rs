@@ -9,6 +9,7 @@
 //!
 //! The loop alone touches sockets, and it never blocks on anything but `poll`.
 
+mod address;
 mod admission;
 mod body;
 mod calls;
@@ -27,7 +28,6 @@ mod manager;
 mod pairing;
 mod promise;
 mod read_ahead;
-mod resolve;
 mod route;
 mod sender;
 mod server;
@@ -39,6 +39,7 @@ pub mod simulation;
 mod spooler;
 mod stats;
 
+pub use address::Address;
 pub use body::Body;
 pub use config::{Limits, NetConfig};
 pub use encryption::Encryption;

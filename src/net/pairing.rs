@@ -162,6 +162,20 @@ impl Peers {
         if self.sending_to(peer).is_some_and(|connection| !connection.is_established()) {
             return NetError::Connect { peer, cause: Arc::new(Fault::stalled(after).into()) };
         }
+        if self
+            .sending_to(peer)
+            .is_some_and(|c| matches!(c.login(), ClientLogin::Encrypting) && !c.is_link())
+        {
+            return NetError::Connect {
+                peer,
+                cause: Arc::new(io::Error::new(
+                    io::ErrorKind::TimedOut,
+                    format!(
+                        "no answer to our TLS greeting for {after:?}. If it is Spark, give this side `--encryption never`"
+                    ),
+                )),
+            };
+        }
         NetError::Timeout { peer, after, dialled_back: self.has_way_to_answer(peer) }
     }
 

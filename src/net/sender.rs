@@ -17,6 +17,7 @@ use super::{
 };
 use crate::budget::Budget;
 use crate::threads::{Threads, as_engine_code, is_loop_thread};
+use crate::wire::Dialect;
 
 /// Sends through a [`ConnectionManager`](super::ConnectionManager). It is cheap to clone and does
 /// not keep the manager running, so a handler may hold one.
@@ -161,6 +162,14 @@ impl MessageSender {
     pub(crate) fn cancellable(self) -> (Self, CancelOnDrop) {
         let sender = Self { is_cancelled: Some(Arc::default()), ..self };
         (sender.clone(), CancelOnDrop(sender))
+    }
+
+    pub(crate) fn set_dialect(&self, peer: ConnectionManagerId, dialect: Dialect) {
+        self.shared.mailbox.send(Command::SetDialect(peer, dialect));
+    }
+
+    pub(crate) fn node_id(&self) -> &str {
+        &self.shared.node_id
     }
 
     pub(crate) fn budget(&self) -> &Arc<Budget> {

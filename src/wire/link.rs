@@ -76,10 +76,7 @@ impl Frame {
             Self::Length { id, more } => (6, id, (more / GIB) as i32),
             Self::Encrypt => (7, 1, 0),
         };
-        let (dialect, envelope, mut bytes) = (Dialect::V1_1, Envelope::ack(id, ack_id), Vec::new());
-        ChunkHeader { dialect, envelope, total_size: 0, chunk_size: 0, sender }.encode(&mut bytes);
-        write_mark(&mut bytes, kind, 0);
-        bytes
+        frame_of(kind, Envelope::ack(id, ack_id), sender)
     }
 
     fn decode(kind: u16, id: i32, ack_id: i32) -> Option<Self> {
@@ -94,6 +91,19 @@ impl Frame {
             _ => None,
         }
     }
+}
+
+/// A frame of the kind that no release will give a meaning, to test that a peer ignores it.
+pub fn reserved_frame(sender: SocketAddr) -> Vec<u8> {
+    frame_of(15, Envelope::request(1), sender)
+}
+
+fn frame_of(kind: u16, envelope: Envelope, sender: SocketAddr) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    ChunkHeader { dialect: Dialect::V1_1, envelope, total_size: 0, chunk_size: 0, sender }
+        .encode(&mut bytes);
+    write_mark(&mut bytes, kind, 0);
+    bytes
 }
 
 /// What headers give as the total of a message of `size` bytes. A [`Frame::Length`] gives the rest.

@@ -10,6 +10,7 @@ mod codec;
 mod disk;
 mod fetcher;
 mod limits;
+mod link;
 mod login;
 mod memory;
 mod nodes;
@@ -17,5 +18,7 @@ mod promises;
 mod recordings;
 mod shuffle;
 mod threads;
+#[cfg(feature = "tls")]
+mod tls;
 mod transport;
 mod worker;

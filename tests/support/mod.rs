@@ -5,6 +5,7 @@
 pub mod mock;
 #[cfg(feature = "cli")]
 pub mod process;
+pub mod relay;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};

@@ -42,7 +42,7 @@ pub struct Args {
 }
 
 pub fn run(Args { block, output, range, target, dial }: Args) -> Result<ExitCode> {
-    let (connections, master) = target.connect(&dial)?;
+    let (connections, node, master) = target.connect(&dial)?;
     let client = BlockClient::new(connections.sender());
     let received = || connections.stats().bytes_received;
     let (holders, place) = match master {
@@ -50,7 +50,7 @@ pub fn run(Args { block, output, range, target, dial }: Args) -> Result<ExitCode
             let locations = master.locations(slice::from_ref(&block))?.into_iter().flatten();
             (locations.map(|location| location.node).collect(), "any node".to_owned())
         }
-        None => (vec![target.node], target.node.to_string()),
+        None => (vec![node], node.to_string()),
     };
     let not_found = || format!("block {block} not found on {place}");
 

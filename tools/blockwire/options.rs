@@ -8,10 +8,15 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use blockwire::master::RemoteMaster;
 use blockwire::net::{Certificates, Encryption};
-use blockwire::{ConnectionManager, ConnectionManagerId, Dialect, NetConfig, NetError, Secret};
+use blockwire::{
+    Address, ConnectionManager, ConnectionManagerId, Dialect, NetConfig, NetError, Secret,
+};
 
 /// Where `serve` listens, and where the other commands look for it.
 pub const DEFAULT_NODE: &str = "127.0.0.1:7337";
+
+/// How long each of a name's addresses gets to accept a connection.
+pub const TIME_FOR_ADDRESS: Duration = Duration::from_secs(3);
 
 const SECRET_VARIABLE: &str = "BLOCKWIRE_SECRET";
 
@@ -111,8 +116,9 @@ pub struct Dial {
 }
 
 impl Dial {
-    /// A client that `peer` can dial back.
-    pub fn start(&self, peer: ConnectionManagerId) -> Result<ConnectionManager> {
+    /// The node at `address`, and a client that it can dial back if it has to.
+    pub fn start(&self, address: &Address) -> Result<(ConnectionManager, ConnectionManagerId)> {
+        let peer = address.reach(self.timeout.min(TIME_FOR_ADDRESS))?;
         let listen = match self.listen {
             Some(listen) => listen,
             None => {
@@ -123,7 +129,7 @@ impl Dial {
         config.dialect = self.dialect.unwrap_or_default();
         config.ack_timeout = self.timeout;
         config.connect_timeout = config.connect_timeout.min(self.timeout);
-        Ok(ConnectionManager::start(config)?)
+        Ok((ConnectionManager::start(config)?, peer))
     }
 }
 
@@ -133,18 +139,22 @@ impl Dial {
 pub struct Target {
     /// The node, as HOST:PORT
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_NODE)]
-    pub node: ConnectionManagerId,
+    node: Address,
 
     /// The cluster's master, instead of one node
     #[arg(long, value_name = "ADDR")]
-    master: Option<ConnectionManagerId>,
+    master: Option<Address>,
 }
 
 impl Target {
-    pub fn connect(&self, dial: &Dial) -> Result<(ConnectionManager, Option<RemoteMaster>)> {
-        let connections = dial.start(self.master.unwrap_or(self.node))?;
-        let master = self.master.map(|master| RemoteMaster::new(connections.sender(), master));
-        Ok((connections, master))
+    /// Also returns where the node or the master was found.
+    pub fn connect(
+        &self,
+        dial: &Dial,
+    ) -> Result<(ConnectionManager, ConnectionManagerId, Option<RemoteMaster>)> {
+        let (connections, peer) = dial.start(self.master.as_ref().unwrap_or(&self.node))?;
+        let master = self.master.as_ref().map(|_| RemoteMaster::new(connections.sender(), peer));
+        Ok((connections, peer, master))
     }
 }
 

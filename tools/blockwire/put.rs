@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use blockwire::{BlockClient, BlockId, Body, Bytes, ConnectionManagerId, StorageLevel};
+use blockwire::{Address, BlockClient, BlockId, Body, Bytes, StorageLevel};
 use tempfile::SpooledData;
 
 use crate::files::{file_body, scratch_file, standard_input};
@@ -30,7 +30,7 @@ pub struct Args {
 
     /// The node, as HOST:PORT
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_NODE)]
-    node: ConnectionManagerId,
+    node: Address,
 
     /// Where it may be kept; a suffix such as _2 asks for that many copies
     #[arg(long, default_value_t = StorageLevel::MEMORY_AND_DISK_SER)]
@@ -45,7 +45,7 @@ pub fn run(Args { block, file, node, level, dial }: Args) -> Result<ExitCode> {
     let name = path.as_ref().map_or("standard input".to_owned(), |path| format!("{path:?}"));
     let source = Source::open(path.as_deref()).with_context(|| format!("cannot read {name}"))?;
 
-    let connections = dial.start(node)?;
+    let (connections, node) = dial.start(&node)?;
     let size = source.body().len();
     let put = BlockClient::new(connections.sender()).put_streamed_async(
         node,

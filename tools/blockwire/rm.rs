@@ -47,11 +47,11 @@ pub fn run(Args { blocks, target, dial }: Args) -> Result<ExitCode> {
         .or(blocks.broadcast.map(BlockSelector::Broadcast))
         .or(blocks.shuffle.map(BlockSelector::Shuffle))
         .expect("clap requires one of them");
-    let (connections, master) = target.connect(&dial)?;
+    let (connections, node, master) = target.connect(&dial)?;
     let client = BlockClient::new(connections.sender());
     let count = match master {
         Some(master) => client.remove_everywhere(&master, selector.clone())?,
-        None => client.remove_async(target.node, selector.clone()).wait()?,
+        None => client.remove_async(node, selector.clone()).wait()?,
     };
     if let (0, BlockSelector::Block(block)) = (count, selector) {
         bail!("block {block} not found");

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use blockwire::{BlockManager, Config, ConnectionManagerId, Dialect, Master};
+use blockwire::{Address, BlockManager, Config, Dialect, Master};
 
 use crate::capture::Recorder;
 use crate::daemon::{Daemon, Network};
@@ -41,7 +41,11 @@ pub struct Args {
 
     /// The master to register with, which replication needs
     #[arg(long, value_name = "ADDR")]
-    master: Option<ConnectionManagerId>,
+    master: Option<Address>,
+
+    /// Where others reach this node, behind NAT or a published port [default: its port at the IP that the master sees]
+    #[arg(long, value_name = "HOST:PORT", requires = "master")]
+    advertise: Option<Address>,
 
     /// Header layout for the peers that this node dials first
     #[arg(long, default_value_t)]
@@ -60,7 +64,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut config = Config::default();
     config.net = args.network.config(args.listen)?;
     config.net.dialect = args.dialect;
-    config.master = args.master.map(Master::Remote);
+    config.master = args.master.map(Master::Named);
+    config.net.advertise = args.advertise;
     config.store.memory = args.memory;
     crate::heap::limit_free_tops();
     config.store.trim_heap = Some(crate::heap::trim);

@@ -42,7 +42,7 @@ pub struct Args {
 type Answer = (ConnectionManagerId, Result<NodeStatus, Error>);
 
 pub fn run(Args { target, json, dial }: Args) -> Result<ExitCode> {
-    let (connections, master) = target.connect(&dial)?;
+    let (connections, node, master) = target.connect(&dial)?;
     let client = BlockClient::new(connections.sender());
     let answers: Vec<Answer> = match master {
         Some(master) => {
@@ -50,7 +50,7 @@ pub fn run(Args { target, json, dial }: Args) -> Result<ExitCode> {
                 master.nodes()?.into_iter().map(|node| (node, client.status_async(node))).collect();
             asked.into_iter().map(|(node, status)| (node, status.wait())).collect()
         }
-        None => vec![(target.node, Ok(client.status_async(target.node).wait()?))],
+        None => vec![(node, Ok(client.status_async(node).wait()?))],
     };
     let out = &mut io::stdout().lock();
     if json { write_json(out, &answers) } else { write_table(out, &answers) }?;

@@ -262,6 +262,9 @@ impl BlockManagerWorker {
                 let (count, reported) = self.node.remove(&blocks);
                 reported.then(move |_| responder.reply(control::encode(&count)));
             }
+            Ok(NodeCall::Identify { id }) => {
+                responder.reply(control::encode(&(id == self.sender.node_id())));
+            }
             Err(_) => responder
                 .answer(Err("this is a node, not a master, and does not know that request".into())),
         }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use blockwire::{
-    BlockClient, BlockId, BlockSelector, Bytes, ConnectionManagerId, Error, StorageLevel,
+    Address, BlockClient, BlockId, BlockSelector, Bytes, ConnectionManagerId, Error, StorageLevel,
 };
 use clap::ValueEnum;
 use serde_json::json;
@@ -29,7 +29,7 @@ const CHECKED_ENDS: usize = 8;
 pub struct Args {
     /// The node, as HOST:PORT. The run's blocks can evict its own, and are removed afterwards
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_NODE)]
-    node: ConnectionManagerId,
+    node: Address,
 
     /// What to time
     #[arg(long, value_enum, default_value_t = Op::Get)]
@@ -82,17 +82,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
         args.size <= blockwire::wire::MAX_MESSAGE_SIZE as u64,
         WrongCall("--size must be under 2g".to_owned())
     );
-    let connections = args.dial.start(args.node)?;
+    let (connections, node) = args.dial.start(&args.node)?;
     let client = BlockClient::new(connections.sender());
     // Spark cannot say what its budget is.
-    let budget = match client.status_async(args.node).wait() {
+    let budget = match client.status_async(node).wait() {
         Err(Error::NotANode { .. }) => u64::MAX,
         status => status?.store.memory_budget,
     };
-    let run = Run::new(args, client, budget);
+    let run = Run::new(args, client, node, budget);
     let args = &run.args;
     let measured = if args.op == Op::Put { run.time_puts() } else { run.time_gets() };
-    let _ = run.client.remove_async(args.node, BlockSelector::Broadcast(run.tag)).wait();
+    let _ = run.client.remove_async(node, BlockSelector::Broadcast(run.tag)).wait();
     measured?.write(args, &mut io::stdout().lock())?;
     Ok(ExitCode::SUCCESS)
 }
@@ -100,13 +100,19 @@ pub fn run(args: Args) -> Result<ExitCode> {
 struct Run {
     args: Args,
     client: BlockClient,
+    node: ConnectionManagerId,
     /// The run's blocks are the pieces of one broadcast that no engine would number so high.
     tag: u64,
     blocks: Vec<(BlockId, Bytes)>,
 }
 
 impl Run {
-    fn new(args: Args, client: BlockClient, memory_budget: u64) -> Arc<Self> {
+    fn new(
+        args: Args,
+        client: BlockClient,
+        node: ConnectionManagerId,
+        memory_budget: u64,
+    ) -> Arc<Self> {
         let room = if args.op == Op::Get {
             WORKING_SET_BYTES.min(memory_budget / 4 * 3)
         } else {
@@ -120,7 +126,7 @@ impl Run {
             (BlockId::broadcast_piece(tag, number as u32), bytes.into())
         };
         let blocks = (0..count).map(block).collect();
-        Arc::new(Self { args, client, tag, blocks })
+        Arc::new(Self { args, client, node, tag, blocks })
     }
 
     fn block(&self, number: usize) -> &(BlockId, Bytes) {
@@ -143,7 +149,7 @@ impl Run {
         }
         let (issuer, checker) = (Arc::clone(self), Arc::clone(self));
         self.pace().time(
-            move |number| issuer.client.get_async(issuer.args.node, &issuer.block(number).0),
+            move |number| issuer.client.get_async(issuer.node, &issuer.block(number).0),
             move |number, got| check(checker.block(number), got, false),
         )
     }
@@ -153,7 +159,7 @@ impl Run {
         let level = StorageLevel::MEMORY_ONLY_SER;
         let put = move |number: usize| {
             let id = BlockId::broadcast_piece(run.tag, (run.blocks.len() + number) as u32);
-            run.client.put_async(run.args.node, &id, run.block(number).1.clone(), level)
+            run.client.put_async(run.node, &id, run.block(number).1.clone(), level)
         };
         let measurement = self.pace().time(put, |_, receipt| {
             ensure!(!receipt.other_bytes_held, "the node holds other bytes under a new name");
@@ -167,8 +173,8 @@ impl Run {
         block @ (id, bytes): &(BlockId, Bytes),
         level: StorageLevel,
     ) -> Result<()> {
-        self.client.put(self.args.node, id, bytes.clone(), level)?;
-        check(block, self.client.get(self.args.node, id)?, true)
+        self.client.put(self.node, id, bytes.clone(), level)?;
+        check(block, self.client.get(self.node, id)?, true)
     }
 }
 

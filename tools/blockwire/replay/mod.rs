@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use blockwire::ConnectionManagerId;
+use blockwire::Address;
 
 use self::player::{Player, Tally};
 use self::recording::{Bodies, Recording};
@@ -41,7 +41,7 @@ pub struct Args {
 
     /// The node to send to
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_NODE)]
-    node: ConnectionManagerId,
+    node: Address,
 
     /// The captured node whose requests are sent, as IP:PORT, IP or PORT [default: the one that
     /// received the most]
@@ -61,7 +61,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let manager = args.dial.start(args.node)?;
+    let (manager, node) = args.dial.start(&args.node)?;
     let file = Rereadable::new(Input::open(&args.capture)?)?;
     let interrupt = Interrupt::catch()?;
     let recording = Recording::open(file, args.recorded, interrupt.clone())?;
@@ -72,7 +72,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         args.node
     );
 
-    let mut target = Target::greet(manager, args.node, dialect, interrupt.clone())?;
+    let mut target = Target::greet(manager, node, dialect, interrupt.clone())?;
     let seeds = Seeds::plant(&recording, &mut target)?;
     eprintln!("Blocks put first, from the recorded replies: {}", seeds.early);
 
