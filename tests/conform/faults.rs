@@ -55,10 +55,26 @@ faults! {
     TakesAnyResponse: "login/wrong-secret" says "actual:   a login message",
     FixedNonce: "login/recorded-response" says "actual:   a login message",
     TakesAnyProof: "login/client-checks-the-proof" says "actual:   an ack of message",
+    SealsNothing: "link/answers-on-the-same-connection" says "a mark in every header",
+    TakesAnyFlagForAnOffer: "link/other-flags-are-no-offer" says "expected: no bytes on",
+    TrustsBodies: "link/damaged-body" says "expected: the node to close",
+    TrustsHeaders: "link/damaged-header" says "expected: the node to close",
+    RefusesUnknownFrames: "link/unknown-frame-is-ignored" says "the node closed",
+    IgnoresPings: "link/answers-a-ping" says "expected: a sign of life",
+    IgnoresWindows: "link/keeps-to-the-window" says "2 MiB of the ack at most",
+    GrantsNoWindow: "link/grants-windows" says "expected: a window",
+    IgnoresStop: "link/stops-an-ack" says "expected: a Reset",
+    RefusesLongMessages: "link/long-message" says "the node closed",
+    RangeIncludesItsEnd: "link/range" says "with 11 bytes",
+    NoFillers: "link/aligns-a-batch" says "offsets from a multiple of 64",
+    ClaimsAnyId: "link/knows-its-id" says "actual:   true",
+    ServesStrangersOnALink: "secure/one-login-for-a-link" says "no answer before the login",
+    StaysPlainAfterEncrypt: "secure/offer-of-tls" says "TLS after the Encrypt frame",
+    TlsWithoutTheSecret: "secure/tls-proves-the-secret" says "closed on a wrong proof",
 }
 
 fn assert_caught(fault: Fault, case: &str, complaint: &str) {
-    let secret = case.starts_with("login/").then_some(SECRET);
+    let secret = (case.starts_with("login/") || case.starts_with("secure/")).then_some(SECRET);
     let run = |fault, timeout| {
         let node = Model::start(fault, Dialect::V1_1, secret);
         Run::against(node, secret, &["--strict", "--dialect", "1.1", "--timeout", timeout, case])

@@ -7,6 +7,7 @@ mod support;
 
 mod command;
 mod faults;
+mod link_model;
 mod model;
 mod our_node;
 mod vectors;

@@ -10,20 +10,21 @@ use std::{io, mem, thread};
 use anyhow::{Context, Result, bail, ensure};
 use blockwire::wire::sasl::{self, ExpectedProof, SecurityMessage, Step};
 use blockwire::wire::{
-    Absence, ChunkHeader, Envelope, Inbox, Message, MessageIds, Record, RecordKind, decode_records,
-    encode_records,
+    Absence, ChunkHeader, Envelope, Inbox, Message, MessageIds, Record, RecordKind, control,
+    decode_records, encode_records,
 };
 use blockwire::{Bytes, Dialect, Secret, StorageLevel};
 
 use crate::faults::Fault;
+use crate::link_model::{LinkSession, is_link};
 
 const HOSTILE_TEXT: &str = "</failure><b a=\"&\">\x1b[2J\u{ffff}\0";
 
 pub struct Model {
     fault: Option<Fault>,
-    dialect: Dialect,
-    secret: Option<Secret>,
-    address: SocketAddr,
+    pub dialect: Dialect,
+    pub secret: Option<Secret>,
+    pub address: SocketAddr,
     blocks: Mutex<HashMap<String, Bytes>>,
     has_crashed: AtomicBool,
 }
@@ -40,17 +41,23 @@ impl Model {
             let is_alive = |_: &_| !model.has_crashed.load(Ordering::SeqCst);
             for socket in listener.incoming().flatten().take_while(is_alive) {
                 let model = model.clone();
-                thread::spawn(move || Session::new(&model, socket).serve());
+                thread::spawn(move || {
+                    if is_link(&model, &socket) {
+                        LinkSession::serve(&model, socket).ok();
+                    } else {
+                        Session::new(&model, socket).serve();
+                    }
+                });
             }
         });
         address
     }
 
-    fn has(&self, fault: Fault) -> bool {
+    pub fn has(&self, fault: Fault) -> bool {
         self.fault == Some(fault)
     }
 
-    fn run(&self, body: Bytes) -> Result<Bytes> {
+    pub fn run(&self, body: Bytes) -> Result<Bytes> {
         let records: Vec<_> = decode_records(body).collect();
         let is_whole = records.iter().all(Result::is_ok);
         ensure!(is_whole || self.has(Fault::RunsWhileParsing), "malformed");
@@ -97,6 +104,9 @@ impl Model {
                 let data = data.with_context(|| Absence { name, cause: None }.to_string())?;
                 Ok(Some(Record::got(id, data)))
             }
+            control::KIND => Ok(decode_records(control::encode(&self.has(Fault::ClaimsAnyId)))
+                .next()
+                .transpose()?),
             _ if self.has(Fault::FailsUnknownRecords) => bail!("unknown type"),
             _ => Ok(None),
         }

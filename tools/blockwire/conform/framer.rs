@@ -3,12 +3,14 @@
 use std::net::SocketAddr;
 
 use blockwire::Dialect;
-use blockwire::wire::{ChunkHeader, Envelope};
+use blockwire::wire::{ChunkHeader, Envelope, link};
 
 #[derive(Clone, Copy)]
 pub struct Framer {
     pub dialect: Dialect,
     pub sender: SocketAddr,
+    /// Whether chunks carry the checksums of a link.
+    pub seals: bool,
 }
 
 /// The four-byte fields of a header that get values which the codec would never write.
@@ -41,10 +43,13 @@ pub enum Malformed {
 
 impl Framer {
     pub fn chunk(self, envelope: Envelope, total_size: usize, data: &[u8]) -> Vec<u8> {
-        let Self { dialect, sender } = self;
+        let Self { dialect, sender, seals } = self;
         let mut chunk = Vec::new();
         ChunkHeader { dialect, envelope, total_size, chunk_size: data.len(), sender }
             .encode(&mut chunk);
+        if seals {
+            link::seal(&mut chunk, crc32fast::hash(data));
+        }
         chunk.extend_from_slice(data);
         chunk
     }

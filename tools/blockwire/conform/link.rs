@@ -1,152 +1,128 @@
-//! The sockets of one test peer. Nothing here waits past the time that it is given.
+//! A test peer that offers the link.
 
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::{self, SocketAddr};
-use std::time::{Duration, Instant};
-use std::{iter, mem};
+use blockwire::Secret;
+use blockwire::wire::link::{self, Frame, Mark};
+use blockwire::wire::sasl::{self, SecurityMessage};
+use blockwire::wire::tls::{TlsConfig, TlsStream};
+use blockwire::wire::{Envelope, Record, encode_records};
 
-use blockwire::wire::{ChunkHeader, Inbox, Message};
-use mio::net::{TcpListener, TcpStream};
-use mio::{Events, Interest, Poll, Token};
+use super::answer::require_gots;
+use super::block::Block;
+use super::case::{Outcome, failed};
+use super::framer::Framer;
+use super::node::Node;
+use super::peer::Peer;
 
-use super::case::{Outcome, failed, require};
-
-/// No case asks for more, so these only stop a runaway node.
-const MAX_BYTES: usize = 256 << 20;
-const MAX_CONNECTIONS: usize = 64;
-
-/// The most that one turn reads from a socket, so that a case can act in the middle of an answer.
-const TURN: usize = 256 << 10;
-
-/// Every socket is tried after any event, so they can share a token.
-const ANY: Token = Token(0);
-
-pub struct Link {
-    poll: Poll,
-    listener: TcpListener,
-    /// Where this peer listens.
-    pub address: SocketAddr,
-    pub outbound: Connection,
-    /// The connections that the node dialled, oldest first.
-    pub inbound: Vec<Connection>,
-    /// Whole messages that no one has taken yet, in order of arrival.
-    pub mail: Vec<Message>,
-    /// The last turn left bytes in a socket, for which no new event will come.
-    has_backlog: bool,
+pub struct LinkPeer<'a> {
+    pub peer: Peer<'a>,
 }
 
-pub struct Connection {
-    pub socket: TcpStream,
-    /// All that the node has written on it.
-    pub transcript: Vec<u8>,
-    pub closed: bool,
-    inbox: Inbox,
-}
-
-impl Link {
-    /// Dials `node`, and listens on a new port of the local IP that routes to it.
-    pub fn open(node: SocketAddr, timeout: Duration) -> io::Result<Self> {
-        let poll = Poll::new()?;
-        let outbound = Connection::dial(node, timeout, &poll)?;
-        let mut address = outbound.socket.local_addr()?;
-        address.set_port(0);
-        let mut listener = TcpListener::bind(address)?;
-        poll.registry().register(&mut listener, ANY, Interest::READABLE)?;
-        let address = listener.local_addr()?;
-        let (inbound, mail) = (Vec::new(), Vec::new());
-        Ok(Self { poll, listener, address, outbound, inbound, mail, has_backlog: false })
+impl<'a> LinkPeer<'a> {
+    /// One that has sent nothing yet.
+    pub fn stranger(node: &'a Node) -> Outcome<Self> {
+        let mut peer = node.stranger()?;
+        (peer.sockets.is_link, peer.framer.seals) = (true, true);
+        Ok(Self { peer })
     }
 
-    /// Replaces the outbound connection, and keeps the listening port.
-    pub fn redial(&mut self, node: SocketAddr, timeout: Duration) -> io::Result<()> {
-        self.outbound = Connection::dial(node, timeout, &self.poll)?;
-        Ok(())
+    /// One that has logged in without TLS, if the node has a secret.
+    pub fn open(node: &'a Node) -> Outcome<Self> {
+        let mut this = Self::stranger(node)?;
+        if node.secret.is_some() {
+            this.say_hello(false)?;
+            let (response, expected) = node.respond(&this.token()?, &sasl::fresh_nonce())?;
+            let envelope = Envelope::security(this.peer.ids.issue());
+            this.peer.write(&this.peer.framer.whole(envelope, &login_step(response)))?;
+            expected.check(&this.token()?).map_err(|error| failed("the proof", error))?;
+        }
+        Ok(this)
     }
 
-    pub fn is_closed(&self) -> bool {
-        self.outbound.closed && self.inbound.iter().all(|connection| connection.closed)
+    pub fn say_hello(&mut self, encrypts: bool) -> Outcome {
+        let (plain, body) = (Framer { seals: false, ..self.peer.framer }, login_step(Vec::new()));
+        let mut chunk = plain.whole(Envelope::security(self.peer.ids.issue()), &body);
+        let header_len = chunk.len() - body.len();
+        link::offer_with_login(&mut chunk[..header_len], encrypts);
+        self.peer.write(&chunk)
     }
 
-    /// Every header that the node has sent, with its bytes.
-    pub fn headers(&self) -> impl Iterator<Item = (ChunkHeader, &[u8])> {
-        self.inbound.iter().flat_map(|connection| {
-            let mut rest = &connection.transcript[..];
-            iter::from_fn(move || {
-                let header = ChunkHeader::decode(rest, None).ok()??;
-                let bytes = rest.split_off(..header.encoded_len())?;
-                rest = rest.get(header.chunk_size..).unwrap_or_default();
-                Some((header, bytes))
-            })
+    fn token(&mut self) -> Outcome<Vec<u8>> {
+        let step = self
+            .peer
+            .wait_for("a step of the login on the link", |peer| peer.sockets.mail.pop())?;
+        Ok(SecurityMessage::decode(&step.body)
+            .map_err(|error| failed("a login message", error))?
+            .token)
+    }
+
+    /// Returns whether the node has proved `secret`. If not, it has closed the connection.
+    pub fn encrypt(&mut self, secret: Option<&Secret>) -> Outcome<bool> {
+        let config = TlsConfig::new(secret.cloned(), None).expect("it reads no file");
+        let outbound = &mut self.peer.sockets.outbound;
+        // The greeting goes out with the first read.
+        outbound.tls = Some(TlsStream::dialler(&config)?);
+        outbound.transcript.clear();
+        self.peer.sockets.receive(std::time::Instant::now())?;
+        self.peer.wait_for("the node's proof, or the connection closed", |peer| {
+            let outbound = &peer.sockets.outbound;
+            let is_open = outbound.tls.as_ref().is_some_and(TlsStream::is_open);
+            (is_open || outbound.closed).then_some(is_open)
         })
     }
 
-    /// Writes `bytes`, unless the node closes first: some cases expect it to.
-    pub fn write(&mut self, mut bytes: &[u8], deadline: Instant) -> Outcome {
-        while !bytes.is_empty() && !self.outbound.closed {
-            require(Instant::now() < deadline, "the node to read what is sent", "a timeout")?;
-            match self.outbound.socket.write(bytes) {
-                Ok(written) => bytes = &bytes[written..],
-                Err(error) if error.kind() == ErrorKind::WouldBlock => self.receive(deadline)?,
-                Err(_) => self.outbound.closed = true,
-            }
-        }
-        Ok(())
+    pub fn send_frame(&mut self, frame: Frame) -> Outcome {
+        self.peer.write(&frame.encode(self.peer.framer.sender))
     }
 
-    /// Waits until a socket is ready or `until` has come, then takes in what has arrived.
-    pub fn receive(&mut self, until: Instant) -> Outcome {
-        let time_left = until.saturating_duration_since(Instant::now());
-        let timeout = if mem::take(&mut self.has_backlog) { Duration::ZERO } else { time_left };
-        match self.poll.poll(&mut Events::with_capacity(MAX_CONNECTIONS), Some(timeout)) {
-            Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error.into()),
-            _ => {}
-        }
-        while let Ok((socket, _)) = self.listener.accept() {
-            self.inbound.push(Connection::new(socket, &self.poll)?);
-            let count = self.inbound.len();
-            require(count < MAX_CONNECTIONS, "one connection from the node", count)?;
-        }
+    /// The first frame so far of which `pick` makes something.
+    pub fn await_frame<T>(
+        &mut self,
+        expected: &str,
+        pick: impl Fn(Frame) -> Option<T>,
+    ) -> Outcome<T> {
+        self.peer.wait_for(expected, |peer| frames(peer).find_map(&pick))
+    }
 
-        let stray = self.outbound.read();
-        let expected = "no bytes on the connection that the node accepted (rule 1.2)";
-        require(stray == 0, expected, format_args!("{stray} bytes"))?;
-
-        let total: usize = self.inbound.iter().map(|c| c.transcript.len()).sum();
-        require(total < MAX_BYTES, "no more than was asked for", format_args!("{total} bytes"))?;
-        for connection in &mut self.inbound {
-            let start = connection.transcript.len();
-            self.has_backlog |= connection.read() == TURN;
-            let mut fresh = &connection.transcript[start..];
-            let malformed = |error| failed("well-formed chunks (rule 2.1)", error);
-            while let Some(message) = connection.inbox.receive(&mut fresh).map_err(malformed)? {
-                self.mail.push(message);
+    /// Sends a request of any size, and waits for its windows.
+    pub fn send_long(&mut self, records: &[Record]) -> Outcome<i32> {
+        let (request, body) = (self.peer.next_request(), encode_records(records));
+        let mut sent = 0;
+        for data in body.chunks(256 << 10) {
+            sent += data.len();
+            if sent > link::INITIAL_WINDOW {
+                let allows = |frame| matches!(frame, Frame::Window { id, limit } if id == request.id && limit >= sent);
+                self.await_frame("a window for the rest of the request", |frame| {
+                    allows(frame).then_some(())
+                })?;
             }
+            self.peer.write(&self.peer.framer.chunk(request, body.len(), data))?;
         }
-        Ok(())
+        Ok(request.id)
+    }
+
+    /// Stores a block of 3 MiB and asks for it. Returns the block, the request's id and the ack's own.
+    pub fn begin_long_get(&mut self) -> Outcome<(Block, i32, i32)> {
+        let block = Block::new(3 << 20);
+        let put = self.send_long(&[block.put()])?;
+        require_gots(&self.peer.ack(put)?, [])?;
+        let get = self.peer.send(&[block.get()])?;
+        let own_id = self.peer.wait_for("the start of the ack", |peer| {
+            let mut headers = peer.sockets.outbound.headers().map(|(header, _)| header);
+            headers
+                .find(|header| header.envelope.ack_id == get && header.chunk_size > 0)
+                .map(|header| header.envelope.id)
+        })?;
+        Ok((block, get, own_id))
     }
 }
 
-impl Connection {
-    fn dial(node: SocketAddr, timeout: Duration, poll: &Poll) -> io::Result<Self> {
-        let socket = net::TcpStream::connect_timeout(&node, timeout)?;
-        socket.set_nodelay(true)?;
-        socket.set_nonblocking(true)?;
-        Self::new(TcpStream::from_std(socket), poll)
-    }
+pub fn frames<'a>(peer: &'a Peer<'_>) -> impl Iterator<Item = Frame> + 'a {
+    peer.sockets.outbound.headers().filter_map(|(_, bytes)| match link::mark_of(bytes) {
+        Ok(Mark::Frame(frame)) => frame,
+        _ => None,
+    })
+}
 
-    fn new(mut socket: TcpStream, poll: &Poll) -> io::Result<Self> {
-        poll.registry().register(&mut socket, ANY, Interest::READABLE | Interest::WRITABLE)?;
-        Ok(Self { socket, transcript: Vec::new(), closed: false, inbox: Inbox::new() })
-    }
-
-    /// Adds a turn's worth of waiting bytes to the transcript, and returns their count.
-    fn read(&mut self) -> usize {
-        let before = self.transcript.len();
-        let result = (&self.socket).take(TURN as u64).read_to_end(&mut self.transcript);
-        self.closed |= match result {
-            Ok(count) => count < TURN,
-            Err(error) => error.kind() != ErrorKind::WouldBlock,
-        };
-        self.transcript.len() - before
-    }
+fn login_step(token: Vec<u8>) -> blockwire::Bytes {
+    SecurityMessage { connection_id: "conform_1_1".into(), token }.encode()
 }

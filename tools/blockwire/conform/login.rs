@@ -70,13 +70,14 @@ impl Peer<'_> {
     /// A server's step counts only if it echoes this peer's connection id.
     pub fn take_step(&mut self, step: Step) -> Option<SecurityMessage> {
         let from_server = matches!(step, Step::Challenge | Step::Proof);
-        let (position, message) = self.link.mail.iter().enumerate().find_map(|(at, message)| {
-            let body = message.header.envelope.security.then_some(&message.body)?;
-            let message = SecurityMessage::decode(body).ok()?;
-            let is_ours = message.connection_id == self.login.connection_id;
-            (message.step() == Ok(step) && is_ours == from_server).then_some((at, message))
-        })?;
-        self.link.mail.remove(position);
+        let (position, message) =
+            self.sockets.mail.iter().enumerate().find_map(|(at, message)| {
+                let body = message.header.envelope.security.then_some(&message.body)?;
+                let message = SecurityMessage::decode(body).ok()?;
+                let is_ours = message.connection_id == self.login.connection_id;
+                (message.step() == Ok(step) && is_ours == from_server).then_some((at, message))
+            })?;
+        self.sockets.mail.remove(position);
         Some(message)
     }
 

@@ -11,6 +11,7 @@ mod node;
 mod peer;
 mod report;
 mod rules;
+mod sockets;
 mod survey;
 mod vectors;
 
@@ -22,12 +23,12 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use blockwire::{ConnectionManagerId, Dialect};
+use blockwire::{Address, Dialect};
 
 use self::case::{Case, Needs, Stop};
 use self::node::{NO_SECRET, Node};
 use self::report::{Tally, Verdict};
-use crate::options::{DEFAULT_NODE, Security, WrongCall};
+use crate::options::{DEFAULT_NODE, Security, TIME_FOR_ADDRESS, WrongCall};
 
 /// Heavy cases move hundreds of megabytes, so they get this many timeouts.
 const HEAVY_PATIENCE: u32 = 6;
@@ -47,7 +48,7 @@ pub struct Args {
 
     /// The node to test. It must be able to dial back to this host
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_NODE)]
-    node: ConnectionManagerId,
+    node: Address,
 
     /// Test this dialect, 1.0 or 1.1 [default: each one that the node answers in]
     #[arg(long)]
@@ -112,15 +113,15 @@ fn select(selectors: &[String]) -> Result<Vec<&'static Case>, WrongCall> {
 }
 
 fn test_node(args: &Args, cases: &[&'static Case], out: &mut impl Write) -> Result<Tally> {
-    let address = args.node.addr();
+    let peer = args.node.reach(TIME_FOR_ADDRESS)?;
+    let address = peer.addr();
     let timeout = args.timeout;
     let secret = args.security.secret()?;
     let junit = args.junit.as_ref().map(|path| {
         File::create(path).map_err(|error| WrongCall(format!("cannot write {path:?}: {error}")))
     });
     let junit = junit.transpose()?;
-    let local_ip =
-        args.node.local_ip_toward().with_context(|| format!("cannot reach {address}"))?;
+    let local_ip = peer.local_ip_toward().with_context(|| format!("cannot reach {address}"))?;
     let is_guarded = local_ip.is_loopback() || secret.is_some() || args.security.insecure;
     ensure!(is_guarded, WrongCall::exposed(local_ip));
     let reach = || TcpStream::connect_timeout(&address, timeout);

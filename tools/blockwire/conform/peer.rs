@@ -10,9 +10,9 @@ use super::answer::{describe, error_text, require_gots};
 use super::block::Block;
 use super::case::{Outcome, failed, require};
 use super::framer::Framer;
-use super::link::Link;
 use super::login::Login;
 use super::node::Node;
+use super::sockets::Sockets;
 
 /// How long a node gets to do what it must not. Requests may run in any order, so the answer to a
 /// later one does not prove silence by itself.
@@ -22,7 +22,7 @@ const LAST_WORD: Duration = Duration::from_millis(250);
 
 pub struct Peer<'a> {
     pub node: &'a Node,
-    pub link: Link,
+    pub sockets: Sockets,
     pub framer: Framer,
     pub ids: MessageIds,
     pub login: Login,
@@ -30,13 +30,19 @@ pub struct Peer<'a> {
 
 impl<'a> Peer<'a> {
     pub fn connect(node: &'a Node) -> Outcome<Self> {
-        let link = Link::open(node.address, node.timeout)?;
-        let framer = Framer { dialect: node.dialect, sender: link.address };
-        Ok(Self { node, framer, ids: MessageIds::after(1), login: Login::new(link.address), link })
+        let sockets = Sockets::open(node.address, node.timeout)?;
+        let framer = Framer { dialect: node.dialect, sender: sockets.address, seals: false };
+        Ok(Self {
+            node,
+            framer,
+            ids: MessageIds::after(1),
+            login: Login::new(sockets.address),
+            sockets,
+        })
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Outcome {
-        self.link.write(bytes, self.node.deadline)
+        self.sockets.write(bytes, self.node.deadline)
     }
 
     pub fn next_request(&mut self) -> Envelope {
@@ -83,17 +89,17 @@ impl<'a> Peer<'a> {
     /// Waits for the first chunk of an ack, and leaves the rest to come.
     pub fn await_start_of_ack(&mut self, id: i32) -> Outcome {
         self.wait_for(format_args!("the start of an ack of message {id}"), |peer| {
-            peer.link.headers().any(|(header, _)| header.envelope.ack_id == id).then_some(())
+            peer.sockets.headers().any(|(header, _)| header.envelope.ack_id == id).then_some(())
         })
     }
 
     pub fn take_ack_or_close(&mut self, id: i32) -> Option<Option<Message>> {
-        self.take_ack(id).map(Some).or(self.link.is_closed().then_some(None))
+        self.take_ack(id).map(Some).or(self.sockets.is_closed().then_some(None))
     }
 
     pub fn take_ack(&mut self, id: i32) -> Option<Message> {
-        let position = self.link.mail.iter().position(|m| m.header.envelope.ack_id == id)?;
-        Some(self.link.mail.remove(position))
+        let position = self.sockets.mail.iter().position(|m| m.header.envelope.ack_id == id)?;
+        Some(self.sockets.mail.remove(position))
     }
 
     pub fn store(&mut self, block: &Block) -> Outcome {
@@ -118,23 +124,25 @@ impl<'a> Peer<'a> {
     }
 
     pub fn require_one_connection(&self) -> Outcome {
-        let count = self.link.inbound.len();
+        let count = self.sockets.inbound.len();
         require(count == 1, "one connection from the node", count)
     }
 
     /// Checks that the node has sent nothing beyond what the case took, and is sending nothing.
     pub fn require_silence(&mut self, expected: &str) -> Outcome {
         self.linger()?;
-        self.link.mail.first().map_or(Ok(()), |message| Err(failed(expected, describe(message))))
+        self.sockets.mail.first().map_or(Ok(()), |message| Err(failed(expected, describe(message))))
     }
 
     pub fn require_close(&mut self) -> Outcome {
-        self.wait_for("the node to close the connection", |p| p.link.outbound.closed.then_some(()))
+        self.wait_for("the node to close the connection", |p| {
+            p.sockets.outbound.closed.then_some(())
+        })
     }
 
     pub fn require_own_dialect(&self) -> Outcome {
         let ours = self.framer.dialect;
-        self.link.headers().try_for_each(|(ChunkHeader { dialect, .. }, _)| {
+        self.sockets.headers().try_for_each(|(ChunkHeader { dialect, .. }, _)| {
             require(dialect == ours, format_args!("headers in dialect {ours}"), dialect)
         })
     }
@@ -151,16 +159,16 @@ impl<'a> Peer<'a> {
     ) -> Outcome<T> {
         let time_left = self.node.deadline.saturating_duration_since(Instant::now());
         let found_or_closed =
-            |peer: &mut Self| found(peer).map(Some).or(peer.link.is_closed().then_some(None));
+            |peer: &mut Self| found(peer).map(Some).or(peer.sockets.is_closed().then_some(None));
         let (value, otherwise) = match self.watch(time_left, found_or_closed)? {
             Some(Some(value)) => return Ok(value),
             Some(None) => (self.watch(LAST_WORD, found)?, "the node closed the connection"),
-            None if self.link.inbound.is_empty() => {
+            None if self.sockets.inbound.is_empty() && !self.sockets.is_link => {
                 (None, "a timeout, with no connection from the node")
             }
             None => (None, "a timeout"),
         };
-        value.ok_or_else(|| match self.link.mail.first() {
+        value.ok_or_else(|| match self.sockets.mail.first() {
             Some(other) => failed(expected, format_args!("{}, then {otherwise}", describe(other))),
             None => failed(expected, otherwise),
         })
@@ -181,7 +189,7 @@ impl<'a> Peer<'a> {
             if value.is_some() || Instant::now() >= until {
                 return Ok(value);
             }
-            self.link.receive(until)?;
+            self.sockets.receive(until)?;
         }
     }
 }

@@ -17,8 +17,11 @@ use super::survey::DIALECTS;
 const PORT: u16 = 36511;
 
 pub fn all() -> Vec<Value> {
-    let framers =
-        DIALECTS.map(|dialect| Framer { dialect, sender: (Ipv4Addr::LOCALHOST, PORT).into() });
+    let framers = DIALECTS.map(|dialect| Framer {
+        dialect,
+        sender: (Ipv4Addr::LOCALHOST, PORT).into(),
+        seals: false,
+    });
     let streams = framers
         .into_iter()
         .flat_map(|framer| [messages(framer), framing(framer), malformed(framer)]);

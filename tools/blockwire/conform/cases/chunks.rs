@@ -18,7 +18,7 @@ pub const CASES: &[Case] = &[
         let mut peer = node.peer()?;
         peer.require_served()?;
         peer.require_own_dialect()?;
-        peer.link.headers().try_for_each(|(header, bytes)| {
+        peer.sockets.headers().try_for_each(|(header, bytes)| {
             let mut canonical = Vec::new();
             header.encode(&mut canonical);
             let hex = |bytes| format!("{bytes:02x?}");
@@ -92,7 +92,7 @@ pub const CASES: &[Case] = &[
     case("chunks/own-ids-are-not-zero", "2.7", |node| {
         let mut peer = node.peer()?;
         peer.require_served()?;
-        let has_zero = peer.link.headers().any(|(header, _)| header.envelope.id == 0);
+        let has_zero = peer.sockets.headers().any(|(header, _)| header.envelope.id == 0);
         require(!has_zero, "message ids other than 0", "a message with the id 0")
     }),
     case("chunks/survives-wrong-type", "2.8", |node| {
@@ -145,7 +145,7 @@ pub const CASES: &[Case] = &[
         let small = peer.send(&[])?;
         // Not reading keeps the large answer from ending before the node has seen that request.
         thread::sleep(Duration::from_millis(100));
-        let first = peer.wait_for("an ack", |peer| peer.link.mail.first().cloned())?;
+        let first = peer.wait_for("an ack", |peer| peer.sockets.mail.first().cloned())?;
         let first = first.header.envelope.ack_id;
         require(first == small, "the empty answer first", "the answer of 48 MiB first")
     }),

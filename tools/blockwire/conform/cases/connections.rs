@@ -39,9 +39,9 @@ pub const CASES: &[Case] = &[
     case("connections/redials-after-its-own-closed", "1.4", |node| {
         let mut peer = node.peer()?;
         peer.require_served()?;
-        peer.link.inbound.iter().try_for_each(|c| c.socket.shutdown(Shutdown::Write))?;
+        peer.sockets.inbound.iter().try_for_each(|c| c.socket.shutdown(Shutdown::Write))?;
         peer.wait_for("the node to close a sending connection that has ended", |peer| {
-            peer.link.inbound.iter().all(|connection| connection.closed).then_some(())
+            peer.sockets.inbound.iter().all(|connection| connection.closed).then_some(())
         })?;
         come_back(peer)
     }),
@@ -53,7 +53,8 @@ pub const CASES: &[Case] = &[
     case("connections/one-dialect-and-address", "1.5", |node| {
         let mut peer = node.peer()?;
         peer.round_trip(&Block::new(600_000))?;
-        let mut marks: Vec<_> = peer.link.headers().map(|(h, _)| (h.dialect, h.sender)).collect();
+        let mut marks: Vec<_> =
+            peer.sockets.headers().map(|(h, _)| (h.dialect, h.sender)).collect();
         marks.dedup();
         require(marks.len() == 1, "one dialect and one sender", format_args!("{marks:?}"))
     }),
@@ -69,11 +70,11 @@ pub const CASES: &[Case] = &[
 /// Hangs up, and asks again from the same listening port.
 fn come_back(mut peer: Peer) -> Outcome {
     // This fails only if the node has closed first.
-    peer.link.outbound.socket.shutdown(Shutdown::Write).ok();
+    peer.sockets.outbound.socket.shutdown(Shutdown::Write).ok();
     peer.require_close()?;
     // Spark closes a socket first, and forgets the peer a moment later.
     peer.linger()?;
-    peer.link.redial(peer.node.address, peer.node.timeout)?;
+    peer.sockets.redial(peer.node.address, peer.node.timeout)?;
     peer.log_in_both_ways()?;
     peer.require_served()
 }

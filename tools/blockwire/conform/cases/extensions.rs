@@ -31,7 +31,7 @@ pub const CASES: &[Case] = &[
     }),
     case("extensions/ipv6-sender", "7.2", |node| {
         let mut peer = node.stranger()?;
-        if let IpAddr::V4(ip) = peer.link.address.ip() {
+        if let IpAddr::V4(ip) = peer.sockets.address.ip() {
             peer.framer.sender.set_ip(ip.to_ipv6_mapped().into());
         }
         peer.log_in_both_ways()?;

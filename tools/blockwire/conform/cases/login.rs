@@ -19,7 +19,7 @@ pub const CASES: &[Case] = &[
     with_secret("login/server-proves-the-secret", "6.1", |node| node.stranger()?.log_in()),
     with_secret("login/server-echoes-the-id", "6.1", |node| {
         let mut peer = node.stranger()?;
-        peer.login.connection_id = format!("localhost_{}_2147483647", peer.link.address.port());
+        peer.login.connection_id = format!("localhost_{}_2147483647", peer.sockets.address.port());
         peer.log_in()
     }),
     with_secret("login/two-at-once", "6.1", |node| {

@@ -5,6 +5,7 @@ mod blocks;
 mod chunks;
 mod connections;
 mod extensions;
+mod link;
 mod login;
 mod names;
 
@@ -19,6 +20,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         names::CASES,
         login::CASES,
         extensions::CASES,
+        link::CASES,
     ]
     .into_iter()
     .flatten()
