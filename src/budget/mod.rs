@@ -42,6 +42,9 @@ pub(crate) struct Budget {
     /// Puts that wait for their replicas. They leave room in `requests` for the replicas that
     /// peers send here, or two nodes would wait for each other.
     pub replicating: Account,
+    /// The number of pipes that hold pages of `read_ahead`. Linux shrinks all of a user's new pipes
+    /// once the others come to 64 MiB.
+    pub pipes: Account,
     /// One peer's share of the requests that wait, and of the acks that do.
     pub per_peer: usize,
     /// A larger put goes into the store as it arrives, rather than be held whole.
@@ -68,6 +71,7 @@ impl Budget {
             partial_messages: requests.subaccount(transit / 8),
             answering: requests.subaccount(transit / 2),
             replicating: Account::new(transit / 2),
+            pipes: Account::new(16),
             per_peer: transit / 4,
             largest_held_put: transit / 3,
             requests,

@@ -6,6 +6,8 @@ use std::ops::Range;
 
 use bytes::{Buf, Bytes};
 
+use super::part::Pages;
+
 /// Below this size, copying bytes costs less than giving the kernel another slice.
 pub(crate) const COPY_BELOW: usize = 4096;
 /// Well under `IOV_MAX`, past which a write fails.
@@ -23,6 +25,7 @@ pub(crate) struct SendQueue {
 enum Segment {
     Copied(Range<usize>),
     Shared(Bytes),
+    Pages(Pages),
 }
 
 impl SendQueue {
@@ -66,16 +69,37 @@ impl SendQueue {
         }
     }
 
-    /// Writes once. The queue must not be empty.
+    pub fn push_pages(&mut self, pages: Pages) {
+        self.len += pages.len;
+        self.segments.push_back(Segment::Pages(pages));
+    }
+
+    /// If pages come next, has `send` write some of them.
+    pub fn send_pages(
+        &mut self,
+        send: impl FnOnce(&Pages) -> io::Result<usize>,
+    ) -> Option<io::Result<usize>> {
+        let Some(Segment::Pages(pages)) = self.segments.front() else { return None };
+        Some(send(pages).and_then(|written| self.advance(written)))
+    }
+
+    /// Writes once, up to any pages. The queue must not be empty.
     pub fn write_to(&mut self, out: &mut (impl Write + ?Sized)) -> io::Result<usize> {
         let mut slices = [IoSlice::new(&[]); MAX_SLICES];
+        let mut count = 0;
         for (slice, segment) in slices.iter_mut().zip(&self.segments) {
             *slice = IoSlice::new(match segment {
                 Segment::Copied(range) => &self.copied[range.clone()],
                 Segment::Shared(bytes) => bytes,
+                Segment::Pages(_) => break,
             });
+            count += 1;
         }
-        let written = out.write_vectored(&slices[..self.segments.len().min(MAX_SLICES)])?;
+        let written = out.write_vectored(&slices[..count])?;
+        self.advance(written)
+    }
+
+    fn advance(&mut self, written: usize) -> io::Result<usize> {
         self.consume(written);
         if written == 0 { Err(io::ErrorKind::WriteZero.into()) } else { Ok(written) }
     }
@@ -92,6 +116,11 @@ impl SendQueue {
                     bytes.advance(count);
                     return;
                 }
+                Segment::Pages(pages) if count < pages.len => {
+                    pages.len -= count;
+                    return;
+                }
+                Segment::Pages(pages) => count -= pages.len,
                 Segment::Copied(range) => count -= range.len(),
                 Segment::Shared(bytes) => count -= bytes.len(),
             }

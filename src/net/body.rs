@@ -9,7 +9,7 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use crate::budget::{Account, Permit};
-use crate::buffer::BufferPool;
+use crate::buffer::{BufferPool, Pages, Part};
 use crate::threads::{EngineValue, catch_panic};
 use crate::wire::{MAX_MESSAGE_SIZE, Parts};
 
@@ -36,7 +36,7 @@ pub(super) fn piece_size(account: &Account) -> usize {
 /// ```
 #[derive(Default)]
 pub struct Body {
-    parts: SmallVec<[Part; 2]>,
+    parts: SmallVec<[Source; 2]>,
     len: u64,
     /// The memory that it holds and that no permit counts.
     weight: usize,
@@ -44,9 +44,17 @@ pub struct Body {
     needs_link: bool,
 }
 
-enum Part {
+/// A reader of ours.
+pub(crate) trait FileReader: Read + Send {
+    /// Up to `most` of its next bytes, unread. If it gives none, they are read instead.
+    fn next_pages(&mut self, _most: usize) -> Vec<Pages> {
+        Vec::new()
+    }
+}
+
+enum Source {
     Bytes(Bytes),
-    Reader { reader: Box<dyn Read + Send>, left: u64 },
+    Reader { reader: Box<dyn FileReader>, left: u64 },
     Deferred { next: Box<dyn FnMut() -> io::Result<Body> + Send>, left: u64 },
 }
 
@@ -61,8 +69,8 @@ impl Body {
     }
 
     /// The same for a reader of ours, which waits for nothing but a disk.
-    pub(crate) fn from_file(reader: impl Read + Send + 'static, len: u64) -> Self {
-        Self::of(Part::Reader { reader: Box::new(reader), left: len }, len, PART_OVERHEAD)
+    pub(crate) fn from_file(reader: impl FileReader + 'static, len: u64) -> Self {
+        Self::of(Source::Reader { reader: Box::new(reader), left: len }, len, PART_OVERHEAD)
     }
 
     /// The bodies that `next` gives, one after another, until they add up to `len` bytes.
@@ -71,7 +79,7 @@ impl Body {
         next: impl FnMut() -> io::Result<Self> + Send + 'static,
         len: u64,
     ) -> Self {
-        Self::of(Part::Deferred { next: Box::new(next), left: len }, len, PART_OVERHEAD)
+        Self::of(Source::Deferred { next: Box::new(next), left: len }, len, PART_OVERHEAD)
     }
 
     /// The same body, all of whose memory is counted elsewhere.
@@ -105,9 +113,9 @@ impl Body {
 
     /// The most of it that is in memory at once.
     pub(super) fn held_len(&self) -> usize {
-        let held = |part: &Part| match part {
-            Part::Bytes(bytes) => bytes.len(),
-            Part::Reader { left, .. } | Part::Deferred { left, .. } => {
+        let held = |part: &Source| match part {
+            Source::Bytes(bytes) => bytes.len(),
+            Source::Reader { left, .. } | Source::Deferred { left, .. } => {
                 (*left).min(2 * PIECE_SIZE as u64) as usize
             }
         };
@@ -126,15 +134,16 @@ impl Body {
     /// before its first piece is read, so that an early failure leaves no trace on the wire.
     pub(super) fn into_start(self) -> (Parts, Option<Feed>) {
         let Self { parts, len, has_engine_code, .. } = self;
-        if parts.iter().any(|part| !matches!(part, Part::Bytes(_))) {
+        if parts.iter().any(|part| !matches!(part, Source::Bytes(_))) {
             let parts = parts.into_vec().into();
             return (Parts::new(), Some(Feed { parts, len: len as usize, has_engine_code }));
         }
-        let bytes = |part| if let Part::Bytes(bytes) = part { Some(bytes) } else { None };
+        let bytes =
+            |part| if let Source::Bytes(bytes) = part { Some(Part::Bytes(bytes)) } else { None };
         (parts.into_iter().filter_map(bytes).collect(), None)
     }
 
-    fn of(part: Part, len: u64, weight: usize) -> Self {
+    fn of(part: Source, len: u64, weight: usize) -> Self {
         let mut body = Self { len, weight, ..Self::default() };
         if len > 0 {
             body.parts.push(part);
@@ -151,10 +160,12 @@ impl<R: Read + Send> Read for EngineReader<R> {
     }
 }
 
+impl<R: Read + Send> FileReader for EngineReader<R> {}
+
 /// What is left to read of a streamed body.
 #[derive(Default)]
 pub(super) struct Feed {
-    parts: VecDeque<Part>,
+    parts: VecDeque<Source>,
     len: usize,
     has_engine_code: bool,
 }
@@ -169,52 +180,71 @@ impl Feed {
     }
 
     /// Blocks on the readers, for a piece of about the size of `permit`, which the piece then holds.
-    pub fn next_piece(&mut self, pool: &Arc<BufferPool>, mut permit: Permit) -> io::Result<Parts> {
-        let mut piece =
-            catch_panic(|| self.read(pool, permit.bytes())).unwrap_or_else(|message| {
+    pub fn next_piece(
+        &mut self,
+        pool: &Arc<BufferPool>,
+        mut permit: Permit,
+        may_skip_reading: bool,
+    ) -> io::Result<Parts> {
+        let mut piece = catch_panic(|| self.read(pool, permit.bytes(), may_skip_reading))
+            .unwrap_or_else(|message| {
                 Err(io::Error::other(format!("its reader panicked: {message}")))
             })?;
-        self.len -= piece.iter().map(Bytes::len).sum::<usize>();
+        self.len -= piece.iter().map(Part::len).sum::<usize>();
         // A larger part was in memory before, and may take long to be written.
-        let was_read = |part: &Bytes| part.len() <= PIECE_SIZE;
-        permit.resize(piece.iter().filter(|part| was_read(part)).map(Bytes::len).sum());
+        let was_read = |part: &Part| part.len() <= PIECE_SIZE;
+        permit.resize(piece.iter().filter(|part| was_read(part)).map(Part::len).sum());
         if let Some(last) = piece.iter_mut().rfind(|part| was_read(part)) {
-            *last = permit.attach_to(std::mem::take(last));
+            last.attach(permit);
         }
         Ok(piece)
     }
 
-    fn read(&mut self, pool: &Arc<BufferPool>, limit: usize) -> io::Result<Parts> {
+    fn read(
+        &mut self,
+        pool: &Arc<BufferPool>,
+        limit: usize,
+        may_skip_reading: bool,
+    ) -> io::Result<Parts> {
         let (mut piece, mut size) = (Parts::new(), 0);
         // A reader is asked for whole pieces, which keeps a file's reads in line with its checksums.
         // So it waits for the next piece, unless only a record's head comes before it in this one.
-        let overflows = |part: &Part, size: usize| matches!(part, Part::Reader { left, .. } if size > 4096 && size as u64 + left > limit as u64);
+        let overflows = |part: &Source, size: usize| matches!(part, Source::Reader { left, .. } if size > 4096 && size as u64 + left > limit as u64);
         while size < limit
             && piece.len() < MAX_PARTS_PER_PIECE
             && let Some(part) = self.parts.pop_front_if(|part| !overflows(part, size))
         {
             let bytes = match part {
-                Part::Bytes(bytes) => bytes,
-                Part::Reader { mut reader, left } => {
-                    let count = left.min(limit as u64);
-                    let buffer = pool.take(count as usize, true);
-                    let bytes = buffer.fill_with(PIECE_SIZE, |room| reader.read_exact(room))?;
-                    if left > count {
-                        self.parts.push_front(Part::Reader { reader, left: left - count });
+                Source::Bytes(bytes) => bytes,
+                Source::Reader { mut reader, left } => {
+                    let most = left.min(limit as u64) as usize;
+                    let pages = if may_skip_reading { reader.next_pages(most) } else { Vec::new() };
+                    let mut count = pages.iter().map(|pages| pages.len).sum();
+                    piece.extend(pages.into_iter().map(Part::Pages));
+                    if count == 0 {
+                        let bytes = pool
+                            .take(most, true)
+                            .fill_with(PIECE_SIZE, |room| reader.read_exact(room))?;
+                        piece.push(Part::Bytes(bytes));
+                        count = most;
                     }
-                    bytes
+                    if left > count as u64 {
+                        self.parts.push_front(Source::Reader { reader, left: left - count as u64 });
+                    }
+                    size += count;
+                    continue;
                 }
-                Part::Deferred { mut next, left } => {
+                Source::Deferred { mut next, left } => {
                     let body = next()?;
                     if left > body.len {
-                        self.parts.push_front(Part::Deferred { next, left: left - body.len });
+                        self.parts.push_front(Source::Deferred { next, left: left - body.len });
                     }
                     body.parts.into_iter().rev().for_each(|part| self.parts.push_front(part));
                     continue;
                 }
             };
             size += bytes.len();
-            piece.push(bytes);
+            piece.push(Part::Bytes(bytes));
         }
         Ok(piece)
     }
@@ -223,7 +253,7 @@ impl Feed {
 impl From<Bytes> for Body {
     fn from(bytes: Bytes) -> Self {
         let len = bytes.len();
-        Self::of(Part::Bytes(bytes), len as u64, len)
+        Self::of(Source::Bytes(bytes), len as u64, len)
     }
 }
 

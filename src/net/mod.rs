@@ -41,6 +41,7 @@ mod stats;
 
 pub use address::Address;
 pub use body::Body;
+pub(crate) use body::FileReader;
 pub use config::{Limits, NetConfig};
 pub use encryption::Encryption;
 pub use error::{LoginFailure, NetError};

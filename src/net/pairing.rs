@@ -20,15 +20,15 @@ use crate::budget::Permit;
 use crate::reactor::{Connections, Key, Link, Transport};
 use crate::wire::sasl::SaslError;
 use crate::wire::tls::TlsError;
-use crate::wire::{Dialect, QueuedAcks};
+use crate::wire::{Dialect, FrameError, QueuedAcks};
 
 // Acks travel on the other socket of the pair, so they can come after the news of a loss.
 const GRACE_WITH_RETURN_CONNECTION: Duration = Duration::from_millis(500);
 const GRACE_WITHOUT: Duration = Duration::from_millis(100);
 /// What an idle connection takes, with its share of its peer.
 pub(super) const CONNECTION_OVERHEAD: usize = 1536;
-/// How long after a peer has been silent on a link we count on it to take the next offer.
-const SILENCE_REMEMBERED: Duration = Duration::from_secs(60);
+/// How long the way in which a link ended bears on the next one to that peer.
+const MISHAP_REMEMBERED: Duration = Duration::from_secs(60);
 
 pub(super) struct Peers {
     context: Rc<Context>,
@@ -38,8 +38,7 @@ pub(super) struct Peers {
     dialects: Map<ConnectionManagerId, Dialect>,
     /// How many connections we have dialled, and how many accepted.
     open: [usize; 2],
-    /// When each peer was last silent on a link.
-    silent_at: Map<ConnectionManagerId, Instant>,
+    mishaps: Map<(ConnectionManagerId, Mishap), Instant>,
     losses: VecDeque<(Route, Loss)>,
 }
 
@@ -49,6 +48,14 @@ struct Peer {
     receiving: SmallVec<[Key; 1]>,
     /// The dialect in which it dialled us, and the IP of ours that it dialled.
     dialled_us: Option<(Dialect, IpAddr)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Mishap {
+    /// The peer knows the link, so it is given up as soon if it is silent on the next.
+    Silence,
+    /// The damage may lie in one of its files, so it is to check all that it sends on the next.
+    Damage,
 }
 
 /// What the end of a connection means for the work with its peer.
@@ -63,8 +70,8 @@ pub(super) enum Loss {
 
 impl Peers {
     pub fn new(context: Rc<Context>, connections: Connections<Connection>) -> Self {
-        let (by_id, dialects, open, silent_at, losses) = Default::default();
-        Self { context, connections, by_id, dialects, open, silent_at, losses }
+        let (by_id, dialects, open, mishaps, losses) = Default::default();
+        Self { context, connections, by_id, dialects, open, mishaps, losses }
     }
 
     pub fn now(&self) -> Instant {
@@ -283,10 +290,15 @@ impl Peers {
     }
 
     fn lose_dialled(&mut self, peer: ConnectionManagerId, fault: Fault) {
-        if let Fault::Silent(_) = fault {
+        let mishap = match &fault {
+            Fault::Silent(_) => Some(Mishap::Silence),
+            Fault::Peer(cause) if FrameError::is_damage(cause) => Some(Mishap::Damage),
+            _ => None,
+        };
+        if let Some(mishap) = mishap {
             let now = self.now();
-            self.silent_at.retain(|_, at| now - *at < SILENCE_REMEMBERED);
-            self.silent_at.insert(peer, now);
+            self.mishaps.retain(|_, at| now - *at < MISHAP_REMEMBERED);
+            self.mishaps.insert((peer, mishap), now);
         }
         let Some(connection) = self.sending_to(peer) else { return };
         let has_gone_away = !matches!(fault, Fault::Peer(_));
@@ -391,12 +403,18 @@ impl Peers {
                 return Err(io::Error::new(io::ErrorKind::AddrNotAvailable, cause));
             }
         };
-        let was_silent = self.silent_at.get(&id).is_some_and(|&at| now - at < SILENCE_REMEMBERED);
+        let had = |mishap| {
+            self.mishaps.get(&(id, mishap)).is_some_and(|&at| now - at < MISHAP_REMEMBERED)
+        };
+        let (was_silent, was_damaged) = (had(Mishap::Silence), had(Mishap::Damage));
         let (context, has_logged_in) = (Rc::clone(&self.context), self.has_logged_in(id));
         let key = self.connections.dial(from, id.addr(), |link| {
             let mut connection = Connection::dialled(context, link, dialect, permit, now);
             if offers {
                 connection.offer_link(was_silent, now);
+                if !was_damaged && let Some(sending) = connection.sending_mut() {
+                    sending.allow_unread();
+                }
             } else if has_logged_in && let Some(sending) = connection.sending_mut() {
                 sending.handle_peer_logged_in(now);
             }

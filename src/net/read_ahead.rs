@@ -38,8 +38,11 @@ impl ReadAhead {
             };
             let (shared, threads) = (Arc::clone(&self.shared), &self.shared.threads);
             let pool = if feed.has_engine_code() { &threads.engine } else { &threads.disk };
+            let may_skip_reading = peers.sending(key).is_some_and(|c| c.may_send_unread());
             pool.run(move || {
-                let piece = feed.next_piece(&shared.pool, permit).map(|parts| (parts, feed));
+                let piece = feed
+                    .next_piece(&shared.pool, permit, may_skip_reading)
+                    .map(|parts| (parts, feed));
                 shared.mailbox.send(Command::Fed { connection: key, message_id, piece });
             });
         }

@@ -106,7 +106,8 @@ impl Socket {
 
     /// Writes once. 0 means that nothing went.
     pub fn write(&mut self, queue: &mut SendQueue) -> io::Result<usize> {
-        queue.write_to(&mut Tapped(self)).or_else(|error| {
+        let sent = queue.send_pages(|pages| self.transport.send_pages(pages));
+        sent.unwrap_or_else(|| queue.write_to(&mut Tapped(self))).or_else(|error| {
             self.may_write = may_try_again(error)?;
             Ok(0)
         })

@@ -100,6 +100,22 @@ fn bind_ip(socket: &Socket, ip: IpAddr, to: SocketAddr) -> io::Result<()> {
     socket.bind(&from.into())
 }
 
+/// For this thread. `splice` has no flag against that signal, which kills a host program that does not ignore it.
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code, reason = "signal masks have no safe form")]
+fn block_sigpipe() {
+    thread_local! {
+        // SAFETY: the set is initialised by `sigemptyset` before it is read, and outlives the calls.
+        static BLOCKED: libc::c_int = unsafe {
+            let mut set = std::mem::MaybeUninit::uninit();
+            libc::sigemptyset(set.as_mut_ptr());
+            libc::sigaddset(set.as_mut_ptr(), libc::SIGPIPE);
+            libc::pthread_sigmask(libc::SIG_BLOCK, set.as_ptr(), std::ptr::null_mut())
+        };
+    }
+    BLOCKED.with(|_| {});
+}
+
 fn canonical(mut addr: SocketAddr) -> SocketAddr {
     addr.set_ip(addr.ip().to_canonical());
     addr
@@ -113,6 +129,14 @@ impl Transport for TcpTransport {
     fn watch(&mut self, key: Key) -> io::Result<()> {
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.registry.register(&mut self.stream, Token(key.0), interest)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn send_pages(&mut self, pages: &crate::buffer::Pages) -> io::Result<usize> {
+        use rustix::pipe::{SpliceFlags, splice};
+
+        block_sigpipe();
+        Ok(splice(&*pages.pipe, None, &self.stream, None, pages.len, SpliceFlags::NONBLOCK)?)
     }
 
     fn is_established(&self) -> io::Result<bool> {

@@ -3,6 +3,8 @@
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
 
+use crate::buffer::Pages;
+
 /// One direction of a TCP connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Link {
@@ -32,6 +34,11 @@ pub(crate) trait Transport: Read + Write {
 
     /// Whether dialling has succeeded yet. An error means that it has failed.
     fn is_established(&self) -> io::Result<bool>;
+
+    /// Like a write of the pages' bytes.
+    fn send_pages(&mut self, _pages: &Pages) -> io::Result<usize> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Whether it is encrypted, and its peer has proved itself.
     fn is_secured(&self) -> bool {

@@ -1,4 +1,4 @@
-//! Reading a block where it lies. No byte of a file is handed out before its checksum has been checked.
+//! Reading a block where it lies. No byte of a file is handed out unchecked, except with its checksum.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -14,7 +14,10 @@ use super::index::Index;
 use super::memory::Slot;
 use super::{Content, StoreError};
 use crate::block::{BlockId, StorageLevel};
-use crate::buffer::fill_aligned;
+use crate::buffer::{PagePipe, Pages, fill_aligned};
+
+/// For less, reading and checking costs less than a pipe.
+const UNREAD_FROM: usize = 128 << 10;
 
 /// A block, where it was found. Nothing has been read from a file yet.
 pub(crate) enum Found {
@@ -173,6 +176,33 @@ impl BlockReader {
         let count = buffer.len().min(self.leftover.len());
         self.leftover.copy_to_slice(&mut buffer[..count]);
         Ok(count)
+    }
+
+    /// Its next whole spans, up to `most` bytes, for a receiver that checks them. It may give none.
+    pub fn next_pages(&mut self, most: usize) -> Vec<Pages> {
+        let (offset, rest) = (self.stored.offset() + self.position, self.len() - self.position);
+        // A pipe holds whole pages, so a span that starts inside one leaves no room for a fourth.
+        let room = most
+            .min(PagePipe::CAPACITY - if offset.is_multiple_of(SPAN as u64) { 0 } else { SPAN });
+        let len = if rest <= room as u64 { rest as usize } else { room / SPAN * SPAN };
+        if len < UNREAD_FROM || self.skipped > 0 || !self.leftover.is_empty() {
+            return Vec::new();
+        }
+        self.file = self.file.take().or_else(|| self.tier.open(&self.id, &self.stored).ok());
+        let fill = |(file, place)| PagePipe::fill(file, offset, len, place);
+        let Some(pipe) =
+            self.file.as_ref().zip(self.catalog.budget.pipes.try_take(1)).and_then(fill)
+        else {
+            return Vec::new();
+        };
+        let starts = (self.position..self.position + len as u64).step_by(SPAN);
+        self.position += len as u64;
+        let span = |start| Pages {
+            pipe: Arc::clone(&pipe),
+            len: SPAN.min((self.position - start) as usize),
+            checksum: self.stored.checksum_at(start),
+        };
+        starts.map(span).collect()
     }
 
     fn span_len(&self) -> usize {

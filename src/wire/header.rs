@@ -104,8 +104,14 @@ pub enum FrameError {
     Overrun { id: i32, chunk: usize, missing: usize },
     #[error("more than {0} messages are unfinished at once")]
     TooManyPartial(usize),
-    #[error("a checksum differs: the bytes were damaged on the way")]
+    #[error("a checksum differs: the bytes were damaged at the peer or on the way")]
     Damaged,
+}
+
+impl FrameError {
+    pub(crate) fn is_damage(error: &std::io::Error) -> bool {
+        error.get_ref().and_then(|cause| cause.downcast_ref()) == Some(&Self::Damaged)
+    }
 }
 
 impl ChunkHeader {

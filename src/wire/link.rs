@@ -48,6 +48,8 @@ pub enum Frame {
     Length { id: i32, more: usize },
     /// The side that accepted goes on only with TLS.
     Encrypt,
+    /// The side that dialled checks what it gets, so files may be sent to it unread.
+    Unread,
 }
 
 /// What a header says of the link.
@@ -75,6 +77,7 @@ impl Frame {
             Self::Reset { id } => (5, id, 0),
             Self::Length { id, more } => (6, id, (more / GIB) as i32),
             Self::Encrypt => (7, 1, 0),
+            Self::Unread => (8, 1, 0),
         };
         frame_of(kind, Envelope::ack(id, ack_id), sender)
     }
@@ -88,6 +91,7 @@ impl Frame {
             5 => Some(Self::Reset { id }),
             6 => Some(Self::Length { id, more: bytes(GIB) }),
             7 => Some(Self::Encrypt),
+            8 => Some(Self::Unread),
             _ => None,
         }
     }

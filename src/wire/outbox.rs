@@ -9,10 +9,10 @@ use smallvec::SmallVec;
 
 use super::link::{self, Frame, INITIAL_WINDOW};
 use super::{ChunkHeader, Dialect, Envelope, MAX_MESSAGE_SIZE};
-use crate::buffer::SendQueue;
+use crate::buffer::{Part, SendQueue};
 
 /// The buffers of one body. Most bodies are a record's head and its data.
-pub(crate) type Parts = SmallVec<[Bytes; 2]>;
+pub(crate) type Parts = SmallVec<[Part; 2]>;
 
 /// A small message waits for two or three such chunks of large ones.
 const CHUNK_SIZE: usize = 256 << 10;
@@ -119,7 +119,7 @@ impl QueuedAcks {
 
 impl Outgoing {
     fn supply(&mut self, mut parts: Parts) {
-        self.ready_len += parts.iter().map(Bytes::len).sum::<usize>();
+        self.ready_len += parts.iter().map(Part::len).sum::<usize>();
         parts.reverse();
         if !self.ready.is_empty() {
             parts.append(&mut self.ready);
@@ -145,7 +145,18 @@ impl Outgoing {
             ready if ready <= CHUNK_SIZE + CHUNK_SIZE / 8 => ready,
             _ => CHUNK_SIZE,
         };
-        most.min(self.ready_len).min(self.window(framing))
+        // Pages make a chunk of their own, since their checksum is for all of them and nothing else.
+        let (window, mut size) = (self.window(framing), 0);
+        for part in self.ready.iter().rev() {
+            match part {
+                Part::Bytes(bytes) if size < most => size += bytes.len(),
+                Part::Pages(pages) if size == 0 => {
+                    return if pages.len <= window { pages.len } else { 0 };
+                }
+                _ => break,
+            }
+        }
+        size.min(most).min(window)
     }
 
     /// What is read for a message is sent too, so one that waits for its window holds none of it.
@@ -193,8 +204,8 @@ impl Outbox {
     /// # Panics
     /// If the body is longer than [`MAX_MESSAGE_SIZE`].
     pub fn push(&mut self, envelope: Envelope, parts: impl IntoIterator<Item = Bytes>) {
-        let parts: Parts = parts.into_iter().collect();
-        self.push_start(envelope, parts.iter().map(Bytes::len).sum(), parts, 0);
+        let parts: Parts = parts.into_iter().map(Part::Bytes).collect();
+        self.push_start(envelope, parts.iter().map(Part::len).sum(), parts, 0);
     }
 
     /// Writes once, and returns how many bytes went. 0 means that nothing is ready to go.
@@ -487,11 +498,16 @@ impl Outbox {
         while wanted > 0
             && let Some(mut part) = message.ready.pop()
         {
-            if part.len() > wanted {
-                message.ready.push(part.split_off(wanted));
+            if let Part::Bytes(bytes) = &mut part
+                && bytes.len() > wanted
+            {
+                message.ready.push(Part::Bytes(bytes.split_off(wanted)));
             }
             wanted -= part.len();
-            self.staged.push(part);
+            match part {
+                Part::Bytes(bytes) => self.staged.push(bytes),
+                Part::Pages(pages) => self.staged.push_pages(pages),
+            }
         }
         self.staged_acks.add(message, chunk_size);
         message.ready_len -= chunk_size;
@@ -500,10 +516,13 @@ impl Outbox {
 }
 
 /// Of the first `count` bytes of `parts`, which come last part first.
-fn checksum_of(parts: &[Bytes], mut count: usize) -> u32 {
+fn checksum_of(parts: &[Part], mut count: usize) -> u32 {
     let mut checksum = crc32fast::Hasher::new();
     for part in parts.iter().rev() {
-        let bytes = &part[..part.len().min(count)];
+        let bytes = match part {
+            Part::Bytes(bytes) => &bytes[..bytes.len().min(count)],
+            Part::Pages(pages) => return pages.checksum,
+        };
         checksum.update(bytes);
         count -= bytes.len();
         if count == 0 {

@@ -101,7 +101,8 @@ impl<T> Reassembler<T> {
         self.deframer.first_header().is_some_and(|(_, mark)| mark != Mark::None)
     }
 
-    pub(crate) fn offers_encryption(&self) -> bool {
+    /// Whether the stream began with a login that offered TLS.
+    pub fn offers_encryption(&self) -> bool {
         matches!(self.deframer.first_header(), Some((_, Mark::LoginOffer { encrypts: true })))
     }
 

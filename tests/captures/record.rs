@@ -3,6 +3,7 @@
 use std::fs;
 
 use crate::craft::{Talk, get, got, put};
+use crate::support::{id, noise};
 use crate::tool::{Daemon, decode, recording, replay, run, text};
 
 fn record(capture: &[u8], options: &[&str]) -> Vec<u8> {
@@ -37,11 +38,37 @@ fn a_recording_holds_the_traffic_and_replays() {
 }
 
 #[test]
-fn a_recording_holds_the_logins() {
+fn a_recording_holds_the_logins_and_what_is_inside_tls() {
     let secret = tempfile::NamedTempFile::new().unwrap();
     fs::write(&secret, "another secret").unwrap();
-    let recorded = record(&recording("1.5-sasl"), &["--secret-file", text(secret.path())]);
-    decode(&recorded, &[]).prints("login: 4").prints("got rdd_1_0 100 B");
+    for (encryption, logins) in
+        [("never", "login: 4"), ("auto", "login: 1"), ("always", "login: 0")]
+    {
+        let options = ["--secret-file", text(secret.path()), "--encryption", encryption];
+        let decoded = decode(&record(&recording("1.5-sasl"), &options), &[])
+            .prints(logins)
+            .prints("got rdd_1_0 100 B");
+        assert!(decoded.err.is_empty() && !decoded.out.contains("never finished"));
+    }
+}
+
+#[test]
+fn ranges_and_aligned_batches_are_shown_and_replayed_and_no_range_passes_for_a_block() {
+    let (file, folder) = (tempfile::NamedTempFile::new().unwrap(), tempfile::tempdir().unwrap());
+    let mut node = Daemon::serve(&["--record", text(file.path())]);
+    let connections = blockwire::ConnectionManager::start(Default::default()).unwrap();
+    let (client, ids) = (blockwire::BlockClient::new(connections.sender()), [id("a"), id("bb")]);
+    for id in &ids {
+        client.put(node.id(), id, noise(1, 20_001), blockwire::StorageLevel::DISK_ONLY).unwrap();
+    }
+    client.get_many(node.id(), &ids).unwrap();
+    client.get_range(node.id(), &ids[0], 5..15).unwrap();
+    assert!(node.end_with(rustix::process::Signal::TERM).success());
+
+    let recorded = fs::read(file).unwrap();
+    let decoded = decode(&recorded, &["--extract", text(folder.path())]).says(": 2\n");
+    decoded.prints("got a 20001 B, got bb 20001 B  [").prints("get-range a (bytes 5..15)");
+    replay(&recorded, &Daemon::serve(&[]).address, &[]).exits(0).prints("Replies compared: 4");
 }
 
 #[test]

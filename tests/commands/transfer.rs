@@ -66,13 +66,28 @@ fn a_failed_get_leaves_the_file_untouched_and_a_good_one_keeps_its_mode_and_link
 }
 
 #[test]
-fn a_file_of_two_gibibytes_is_refused_before_anything_is_sent() {
-    let (peer, file) = (Mock::new(), tempfile::NamedTempFile::new().unwrap());
+fn a_file_of_two_gibibytes_is_refused_for_a_peer_with_no_link() {
+    let (node, file) = (Daemon::serve(&[]), tempfile::NamedTempFile::new().unwrap());
     // Its framing is what takes it over the limit.
     file.as_file().set_len((1 << 31) - 10).unwrap();
-    run(&["put", "--node", &peer.id().to_string(), "a", file.path().to_str().unwrap()])
+    run(&["put", "--node", &node.address, "--dialect", "1.0", "a", file.path().to_str().unwrap()])
         .fails(1, "over the limit of 2147483647");
-    assert!(!peer.has_caller());
+}
+
+#[test]
+fn a_range_includes_both_its_ends() {
+    let node = Daemon::serve(&[]);
+    put(&node, "a", b"0123456789").ok();
+    let get = |range, dialect| {
+        run(&["get", "--node", &node.address, "--dialect", dialect, "a", "--range", range])
+    };
+    for dialect in ["1.0", "1.1"] {
+        assert_eq!(
+            ["2-4", "7-", "9-1k", "10-"].map(|range| get(range, dialect).exits(0).out),
+            ["234", "789", "9", ""]
+        );
+    }
+    get("4-2", "1.1").fails(2, "END lies before START");
 }
 
 #[test]

@@ -361,3 +361,49 @@ fn a_host_that_drops_every_packet_is_not_said_to_have_accepted() {
         "cannot connect to",
     );
 }
+
+#[test]
+fn a_damaged_file_that_goes_out_unread_is_caught_by_its_receiver_and_then_by_its_holder() {
+    use std::os::unix::fs::FileExt;
+
+    let (damaged, sound, client) = (node(|_| {}), node(|_| {}), node(|_| {}));
+    for server in [&damaged, &sound] {
+        server.put(&id("a"), noise(1, 5 * MIB + 1), DISK).unwrap();
+        assert!(client.client().get(server.id(), &id("a")).unwrap() == Some(noise(1, 5 * MIB + 1)));
+    }
+    let file = std::fs::File::options()
+        .write(true)
+        .open(damaged.file_segment(&id("a")).unwrap().path)
+        .unwrap();
+    file.write_all_at(b"rot", 3 << 20).unwrap();
+    let stream = client.client().stream(vec![damaged.id(), sound.id()], &id("a"), ..);
+    assert!(rest_of(stream) == noise(1, 5 * MIB + 1) && !damaged.contains(&id("a")));
+    let redials = u64::from(cfg!(target_os = "linux"));
+    assert_eq!(client.connection_manager().stats().connections_dialled, 2 + redials);
+}
+
+#[test]
+fn segments_of_a_shared_file_arrive_whole_wherever_they_start() {
+    let (server, client) =
+        (node(|config| config.store.consolidate_shuffle_files = true), node(|_| {}));
+    let sizes = [5, 2 * MIB + 3, 200 * KIB, 4 * MIB];
+    for (map, size) in (0..).zip(sizes) {
+        let mut writer = server.shuffle_writer(0, map, 1);
+        writer.write(0, &noise(map.into(), size)).unwrap();
+        writer.commit().unwrap();
+        assert!(
+            client.client().get(server.id(), &BlockId::shuffle(0, map, 0)).unwrap()
+                == Some(noise(map.into(), size))
+        );
+    }
+    let batch = client
+        .client()
+        .get_many(server.id(), &[0, 1, 2, 3].map(|map| BlockId::shuffle(0, map, 0)))
+        .unwrap();
+    assert!(
+        (0..)
+            .zip(sizes)
+            .zip(batch)
+            .all(|((map, size), got)| got.unwrap() == Some(noise(map, size)))
+    );
+}

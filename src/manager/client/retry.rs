@@ -8,6 +8,7 @@ use bytes::Bytes;
 
 use crate::net::{AckUse, Body, ConnectionManagerId, MessageSender, NetError};
 use crate::threads::{as_engine_code, catch_panic, run_engine_code};
+use crate::wire::FrameError;
 
 /// A request, and what to make of its ack.
 pub(super) trait Exchange: Sized + Send + 'static {
@@ -41,6 +42,13 @@ impl Tries {
     fn after(&mut self, error: &NetError, patience: Patience) -> Option<Duration> {
         match error {
             NetError::Connect { cause, .. } if cause.kind() == io::ErrorKind::TimedOut => None,
+            // Asking again is what has the holder check its copy.
+            NetError::ConnectionLost { cause, .. }
+                if self.reconnects == 0 && FrameError::is_damage(cause) =>
+            {
+                self.reconnects += 1;
+                Some(Duration::ZERO)
+            }
             NetError::Connect { .. } | NetError::ConnectionLost { .. }
                 if self.reconnects < patience.reconnects =>
             {

@@ -10,12 +10,15 @@ use super::replication::{Elsewhere, Replicator, Source};
 use super::reporter::Reporter;
 use crate::block::BlockId;
 use crate::manager::Error;
-use crate::net::{Body, MessageSender, Promise};
-use crate::store::{BlockStore, Found, Observer, Prior};
+use crate::net::{Body, FileReader, MessageSender, Promise};
+use crate::store::{BlockReader, BlockStore, Found, Observer, Prior};
 use crate::threads::Pool;
 
 /// Repair shares the network and the peers' memory with the engine's own work.
 const REPAIRS_AT_ONCE: usize = 8;
+
+/// A replica is read and checked here, so that damage is never blamed on its receiver.
+impl FileReader for BlockReader {}
 
 pub(in crate::manager) struct Repairer {
     pub(super) store: BlockStore,

@@ -11,9 +11,9 @@ use foldhash::HashMap;
 
 use crate::block::BlockId;
 use crate::budget::{Account, Permit};
-use crate::buffer::COPY_BELOW;
+use crate::buffer::{COPY_BELOW, Pages};
 use crate::manager::protocol::{record_body, within};
-use crate::net::{Body, Limits, NetError, Refusal, Request};
+use crate::net::{Body, FileReader, Limits, NetError, Refusal, Request};
 use crate::store::{BlockReader, BlockStore, Content, Found, Origin, StoreError};
 use crate::wire::{Absence, BUSY, Dialect, Filler, RecordHead, RecordKind};
 
@@ -288,6 +288,12 @@ fn replaced(id: &BlockId) -> io::Error {
 
 /// Words a failure in the middle of a reply so that the client knows which block it is about.
 struct LossAsAbsence(BlockReader);
+
+impl FileReader for LossAsAbsence {
+    fn next_pages(&mut self, most: usize) -> Vec<Pages> {
+        self.0.next_pages(most)
+    }
+}
 
 impl Read for LossAsAbsence {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {

@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 
 use super::Start;
 use crate::budget::{Account, Permit};
+use crate::buffer::Pages;
 use crate::reactor::{Key, Link, Transport};
 use crate::wire::tls::{TlsConfig, TlsError, TlsStream, is_first_byte};
 
@@ -63,6 +64,13 @@ impl Transport for TlsTransport {
 
     fn is_established(&self) -> io::Result<bool> {
         self.socket.is_established()
+    }
+
+    fn send_pages(&mut self, pages: &Pages) -> io::Result<usize> {
+        match self.state {
+            State::Plain => self.socket.send_pages(pages),
+            _ => Err(io::ErrorKind::Unsupported.into()),
+        }
     }
 
     fn is_secured(&self) -> bool {

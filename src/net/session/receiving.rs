@@ -311,8 +311,13 @@ impl ReceivingConnection {
             context.counters().messages_received += u64::from(piece.is_last());
             Ok(piece.data.len() + position.chunk_left >= LARGE_CHUNK)
         };
-        let mut take_frame =
-            |frame| frames.extend((is_logged_in || frame == Frame::Encrypt).then_some(frame));
+        let is_heeded = |frame: &Frame| match frame {
+            Frame::Encrypt => is_dialled,
+            // What is encrypted has to be read.
+            Frame::Unread => is_logged_in && !is_dialled && !is_secured,
+            _ => is_logged_in,
+        };
+        let mut take_frame = |frame| frames.extend(Some(frame).filter(is_heeded));
         while let Some(is_large) =
             messages.receive_on_link(&mut input, &mut take_frame, &mut take).map_err(blame)?
         {

@@ -40,6 +40,9 @@ pub(in crate::net) struct SendingConnection {
     kept_tokens: Option<Vec<SecurityMessage>>,
     /// Whether the peer has sent a frame or a token, after which it is too late to ask for TLS.
     has_heard: bool,
+    /// Whether we have yet to tell the peer that it may send files unread, and whether it has told us so.
+    allows_unread: bool,
+    may_send_unread: bool,
     is_established: bool,
     /// When it was dialled, connected, or began or ended its login.
     stage_began: Instant,
@@ -76,6 +79,8 @@ impl SendingConnection {
             awaiting_link: Vec::new(),
             kept_tokens: None,
             has_heard: false,
+            allows_unread: false,
+            may_send_unread: false,
             is_established: false,
             stage_began: now,
             blocked: None,
@@ -112,6 +117,14 @@ impl SendingConnection {
 
     pub fn has_offered(&self) -> bool {
         matches!(self.outbox.framing(), Framing::Offered { .. })
+    }
+
+    pub fn may_send_unread(&self) -> bool {
+        self.may_send_unread
+    }
+
+    pub fn allow_unread(&mut self) {
+        self.allows_unread = true;
     }
 
     pub fn has_offered_tls(&self) -> bool {
@@ -159,6 +172,7 @@ impl SendingConnection {
     }
 
     pub fn send_frame(&mut self, frame: Frame) {
+        self.allow_unread_once();
         self.outbox.push_frame(frame);
     }
 
@@ -166,6 +180,7 @@ impl SendingConnection {
         match frame {
             Frame::Window { id, limit } => self.outbox.grant(id, limit),
             Frame::Stop { id } => self.abandon(id),
+            Frame::Unread => self.may_send_unread = self.context.config.tap.is_none(),
             Frame::Encrypt if !self.has_heard => self.login = ClientLogin::AskedToEncrypt,
             Frame::Encrypt | Frame::Ping | Frame::Reset { .. } | Frame::Length { .. } => {}
         }
@@ -229,6 +244,7 @@ impl SendingConnection {
         if body.needs_link() && !self.is_link() {
             return self.awaiting_link.push((id, body));
         }
+        self.allow_unread_once();
         match &mut self.early {
             Some((REQUESTS_BEFORE_PEER_LOGIN, kept_back)) => return kept_back.push((id, body)),
             Some((sent, _)) => *sent += 1,
@@ -392,6 +408,13 @@ impl SendingConnection {
         if self.is_empty() {
             self.outbox.trim();
             self.kept.resize(0);
+        }
+    }
+
+    fn allow_unread_once(&mut self) {
+        if self.allows_unread && self.is_link() && !self.login.is_under_way() {
+            self.allows_unread = false;
+            self.outbox.push_frame(Frame::Unread);
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use bytes::{Buf, BufMut, Bytes};
 use parking_lot::Mutex;
 
-use crate::net::{Body, Handler, Refusal, Request, Responder, Spool};
+use crate::net::{Body, FileReader, Handler, Refusal, Request, Responder, Spool};
 
 /// Over two of the link's least windows.
 const LARGEST: usize = 4_500_000;
@@ -127,6 +127,8 @@ fn streamed(bytes: Bytes, short_by: u64) -> Body {
     let len = bytes.len() as u64 + short_by;
     Body::from_reader(bytes.reader().take(len), len)
 }
+
+impl FileReader for bytes::buf::Reader<Bytes> {}
 
 #[derive(Clone, Default)]
 pub struct Service {

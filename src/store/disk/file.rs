@@ -60,6 +60,16 @@ impl StoredFile {
         self.checksums.len
     }
 
+    /// Where it starts in its file.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// Of the span that starts `position` bytes into the block.
+    pub fn checksum_at(&self, position: u64) -> u32 {
+        self.checksums.sums[(position / SPAN as u64) as usize]
+    }
+
     /// Reads and checks the whole span that starts `position` bytes into the block.
     pub fn read_span(&self, file: &impl FileExt, position: u64, span: &mut [u8]) -> io::Result<()> {
         file.read_exact_at(span, self.offset + position)?;

@@ -102,7 +102,9 @@ impl Summary {
         let id = &login.connection_id;
         match login.step() {
             Ok(Step::Hello)
-                if self.open_logins.len() < OPEN_LOGINS_KEPT && id.len() < LONGEST_LOGIN_ID =>
+                if !message.offers_tls
+                    && self.open_logins.len() < OPEN_LOGINS_KEPT
+                    && id.len() < LONGEST_LOGIN_ID =>
             {
                 self.open_logins.insert(id.clone(), Example::of(message));
             }

@@ -22,6 +22,8 @@ pub struct Message {
     /// When its last byte passed.
     pub finished: Nanos,
     pub content: Content,
+    /// Whether its connection began with an offer of TLS, after which no step of a login need follow.
+    pub offers_tls: bool,
     /// Its exact bytes, if the [`Stash`](super::Stash) wanted them.
     pub body: Option<Box<Kept>>,
 }

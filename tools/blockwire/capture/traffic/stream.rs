@@ -189,6 +189,7 @@ impl Stream {
                 started: whole.started.min(time),
                 finished: time,
                 content,
+                offers_tls: self.unfinished.offers_encryption(),
                 body: whole.body,
             });
         }
