@@ -8,7 +8,10 @@ use std::time::Instant;
 use blockwire_bench::peer::{Args, Meter, block, check, knob, name, port};
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt};
-use tonic::transport::{Channel, Endpoint, Server, server::TcpIncoming};
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{
+    Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig,
+};
 use tonic::{Request, Response, Status};
 
 use self::pb::blocks_client::BlocksClient;
@@ -75,7 +78,16 @@ async fn run(args: Args) {
     let window: u32 = knob("GRPC_WINDOW", 16 << 20);
     let conn_window: u32 = 1 << 30;
     let set = || args.working_set().into_iter().map(Bytes::from);
+    // With TLS, the server leaves its certificate in this file for the client.
+    let certificate = std::env::var_os("GRPC_CERTIFICATE");
     if args.server {
+        let mut server = Server::builder();
+        if let Some(path) = certificate {
+            let own = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+            std::fs::write(path, own.cert.pem()).unwrap();
+            let identity = Identity::from_pem(own.cert.pem(), own.signing_key.serialize_pem());
+            server = server.tls_config(ServerTlsConfig::new().identity(identity)).unwrap();
+        }
         let map =
             if args.op == "get" { (0..).map(name).zip(set()).collect() } else { HashMap::new() };
         let service = BlocksServer::new(Store { map: Mutex::new(map), piece })
@@ -83,7 +95,7 @@ async fn run(args: Args) {
         let incoming =
             TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap().with_nodelay(Some(true));
         println!("listening on {}", incoming.local_addr().unwrap());
-        return Server::builder()
+        return server
             .initial_stream_window_size(window)
             .initial_connection_window_size(conn_window)
             .max_frame_size(frame)
@@ -92,8 +104,15 @@ async fn run(args: Args) {
             .await
             .unwrap();
     }
-    let channel = Endpoint::from_shared(format!("http://127.0.0.1:{}", port()))
-        .unwrap()
+    let scheme = if certificate.is_some() { "https" } else { "http" };
+    let mut endpoint = Endpoint::from_shared(format!("{scheme}://127.0.0.1:{}", port())).unwrap();
+    if let Some(path) = certificate {
+        let trusted = Certificate::from_pem(std::fs::read(path).unwrap());
+        endpoint = endpoint
+            .tls_config(ClientTlsConfig::new().ca_certificate(trusted).domain_name("localhost"))
+            .unwrap();
+    }
+    let channel = endpoint
         .tcp_nodelay(true)
         .initial_stream_window_size(window)
         .initial_connection_window_size(conn_window)
@@ -142,6 +161,11 @@ async fn run(args: Args) {
 }
 
 fn main() {
+    // The same cipher as blockwire's, which is the fastest.
+    let mut provider = rustls::crypto::aws_lc_rs::default_provider();
+    provider.cipher_suites =
+        vec![rustls::crypto::aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256];
+    provider.install_default().unwrap();
     let mut runtime = match knob("GRPC_THREADS", 1) {
         1 => tokio::runtime::Builder::new_current_thread(),
         threads => {

@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use blockwire::{
-    BlockClient, BlockId, Bytes, ConnectionManager, ConnectionManagerId, NetConfig, StorageLevel,
+    BlockClient, BlockId, Bytes, ConnectionManager, ConnectionManagerId, NetConfig, Secret,
+    StorageLevel,
 };
-use blockwire_bench::peer::{Args, Meter, check, port};
+use blockwire_bench::peer::{Args, Meter, check, knob, port};
 
 struct Run {
     args: Args,
@@ -59,7 +60,10 @@ impl Run {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let args = Args::parse();
-    let connections = ConnectionManager::start(NetConfig::default()).unwrap();
+    let mut config = NetConfig::default();
+    config.secret = Secret::new(knob("BLOCKWIRE_SECRET", String::new())).ok();
+    config.dialect = knob("DIALECT", config.dialect);
+    let connections = ConnectionManager::start(config).unwrap();
     let run = Arc::new(Run {
         client: BlockClient::new(connections.sender()),
         node: SocketAddr::from(([127, 0, 0, 1], port())).into(),

@@ -24,6 +24,10 @@ pub enum Contender {
     Memcached,
     Raw,
     SparkNio,
+    /// In dialect 1.0, which has no link, and so no checksums
+    BlockwireUnchecked,
+    BlockwireTls,
+    GrpcTls,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -45,17 +49,28 @@ impl Contender {
             "memcached",
             "raw TCP",
             "Spark 1.5 NIO",
+            "blockwire, no link",
+            "blockwire, TLS",
+            "gRPC, TLS",
         ][self as usize]
     }
 
     fn is_ours(self) -> bool {
-        matches!(self, Self::Blockwire | Self::BlockwireCallbacks)
+        matches!(
+            self,
+            Self::Blockwire
+                | Self::BlockwireCallbacks
+                | Self::BlockwireUnchecked
+                | Self::BlockwireTls
+        )
     }
 
     pub fn can_run(self, workload: &Workload) -> bool {
         match workload.op {
             "mixed" => matches!(self, Self::Blockwire | Self::Netty),
-            "getdisk" => !matches!(self, Self::Grpc | Self::Redis | Self::Memcached),
+            "getdisk" => {
+                !matches!(self, Self::Grpc | Self::GrpcTls | Self::Redis | Self::Memcached)
+            }
             _ => true,
         }
     }
@@ -76,6 +91,10 @@ impl Contender {
         let peer = |role| {
             let mut command = self.peer_command();
             command.arg(role).args(&numbers).env("DATA", scratch.path().join("blocks"));
+            command.envs(
+                (self == Self::GrpcTls)
+                    .then(|| ("GRPC_CERTIFICATE", scratch.path().join("certificate"))),
+            );
             command
         };
         if workload.op == "getdisk" && !self.is_ours() {
@@ -85,28 +104,26 @@ impl Contender {
                 .env("DATA", scratch.path().join("blocks"))
                 .status()?;
         }
+        let secret = (self == Self::BlockwireTls).then_some(("BLOCKWIRE_SECRET", "benchmark"));
         let (server, address) = match self {
-            // Puts evict as they go once they have filled what the other peers cycle through.
-            _ if self.is_ours() && workload.op == "put" => Process::listening(&mut blockwire(&[
-                "serve",
-                "--listen",
-                "127.0.0.1:0",
-                "--memory",
-                "256m",
-            ]))?,
             _ if self.is_ours() => {
-                Process::listening(&mut blockwire(&["serve", "--listen", "127.0.0.1:0"]))?
+                // Puts evict as they go once they have filled what the other peers cycle through.
+                let memory = if workload.op == "put" { &["--memory", "256m"][..] } else { &[] };
+                Process::listening(
+                    blockwire(&["serve", "--listen", "127.0.0.1:0"]).args(memory).envs(secret),
+                )?
             }
             Self::Redis | Self::Memcached => self.start_key_value_server(scratch.path())?,
             _ => Process::listening(&mut peer("server"))?,
         };
         let mut client = match self {
-            Self::Blockwire => {
+            Self::BlockwireCallbacks => bench_command(&numbers, address),
+            _ if self.is_ours() => {
                 let mut command = program(if workload.is_mixed() { "mixed" } else { "tasks" });
-                command.arg("client").args(&numbers);
+                command.arg("client").args(&numbers).envs(secret);
+                command.envs((self == Self::BlockwireUnchecked).then_some(("DIALECT", "1.0")));
                 command
             }
-            Self::BlockwireCallbacks => bench_command(&numbers, address),
             _ => peer("client"),
         };
         let client = Process::spawn(client.env("PORT", address.port().to_string()))?;
@@ -116,7 +133,7 @@ impl Contender {
     fn peer_command(self) -> Command {
         let mut command = match self {
             Self::Netty => java(),
-            Self::Grpc => program("grpc"),
+            Self::Grpc | Self::GrpcTls => program("grpc"),
             Self::Raw => program("raw"),
             _ => program("kv"),
         };

@@ -22,7 +22,7 @@ struct Args {
     #[arg(long)]
     between: bool,
 
-    /// Who takes part [default: all]
+    /// Who takes part [default: all but those that show what checksums and TLS cost]
     #[arg(long, value_enum, value_delimiter = ',')]
     contenders: Vec<Contender>,
 
@@ -91,8 +91,11 @@ pub type Row = (Workload, BTreeMap<Contender, Vec<Sample>>);
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let contenders =
-        if args.contenders.is_empty() { Contender::value_variants() } else { &args.contenders };
+    let contenders = if args.contenders.is_empty() {
+        &Contender::value_variants()[..=Contender::SparkNio as usize]
+    } else {
+        &args.contenders
+    };
     let workloads = if args.between { workloads_between() } else { WORKLOADS.into() };
     let chosen = workloads.into_iter().filter(|workload| workload.name().contains(&args.only));
     let mut rows: Vec<Row> = chosen.map(|workload| (workload, BTreeMap::new())).collect();

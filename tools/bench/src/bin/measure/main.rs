@@ -4,6 +4,7 @@ mod calls;
 mod cluster;
 mod commands;
 mod hostile;
+mod link;
 mod local;
 mod resident;
 mod rig;
@@ -32,6 +33,8 @@ enum Topic {
     Sizes,
     /// Polling on and off while every core is busy, and an idle node
     Busy,
+    /// A round trip of 20 ms, and a block of 5 GiB
+    Link,
     /// Memory hits beside moka, eviction, spills and shuffle writes
     Local,
     /// Peak resident memory under a 64 MiB budget
@@ -63,6 +66,7 @@ fn main() -> Result<()> {
         Topic::Calls => calls::interfaces(),
         Topic::Sizes => calls::sizes(),
         Topic::Busy => calls::busy_and_idle(),
+        Topic::Link => link::run(),
         Topic::Local => local::run(),
         Topic::Resident => resident::run(),
         Topic::Cluster => cluster::run(),
