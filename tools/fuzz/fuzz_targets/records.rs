@@ -4,7 +4,7 @@
 
 use std::sync::LazyLock;
 
-use blockwire::wire::{Absence, PutResult, decode_records, encode_records};
+use blockwire::wire::{Absence, GetRange, PutResult, decode_records, encode_records};
 use blockwire::{BlockManager, Bytes, Config, NetError};
 use libfuzzer_sys::fuzz_target;
 
@@ -22,6 +22,7 @@ fuzz_target!(|body: &[u8]| {
         records.iter().for_each(|record| {
             drop((
                 record.id.kind(),
+                GetRange::from_record(record),
                 PutResult::from_record(record),
                 Absence::parse(record.id.name()),
             ))
