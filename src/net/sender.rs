@@ -78,7 +78,7 @@ impl MessageSender {
 
     /// Like [`send_message_reliably`](Self::send_message_reliably), for an ack that is too large to
     /// hold. Its body is written to `sink` as it arrives, off the loop, and the promise gives `sink`
-    /// back. While `sink` is slow, nothing else is read from this peer.
+    /// back. While `sink` is slow, nothing else is read from a peer that is Spark.
     pub fn send_message_into<W: Write + Send + 'static>(
         &self,
         peer: ConnectionManagerId,
