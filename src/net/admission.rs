@@ -3,12 +3,13 @@
 //! A request starts only when its peer's earlier acks have drained, and each peer has only a few
 //! with the handlers. So one that floods us, or never reads, holds up nobody but itself.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::context::{Context, MESSAGE_OVERHEAD, Map};
 use super::route::Route;
+use super::session::PING_EVERY;
 use super::{Refusal, Request};
 use crate::budget::{Account, Budget, Permit};
 use crate::reactor::Timers;
@@ -48,6 +49,9 @@ struct Queue {
     /// While requests wait for a handler: when to look again, and whether one has returned since the last look.
     watch: Option<(Instant, bool)>,
     unanswered: usize,
+    /// The requests that are being worked on, and when to tell the peer so.
+    working: BTreeSet<i32>,
+    tell_at: Option<Instant>,
     backlog: Account,
     /// Rises whenever acks may have been lost, after which the peer may be another process.
     epoch: u64,
@@ -190,6 +194,28 @@ impl Admission {
         self.starved.pop_front()
     }
 
+    pub fn set_working(&mut self, peer: Route, id: i32, is_working: bool) {
+        let working = &mut self.queue(peer).working;
+        if is_working {
+            working.insert(id)
+        } else {
+            working.remove(&id)
+        };
+    }
+
+    /// The requests of which `peer` is due to hear that they are being worked on.
+    pub fn poll_working(&mut self, peer: Route, now: Instant) -> Vec<i32> {
+        let Some(queue) = self.queues.get_mut(&peer).filter(|queue| !queue.working.is_empty())
+        else {
+            return Vec::new();
+        };
+        let is_due = queue.tell_at.take_if(|at| *at <= now).is_some();
+        if queue.tell_at.is_none() {
+            self.alarms.set(*queue.tell_at.insert(now + PING_EVERY), peer);
+        }
+        if is_due { queue.working.iter().copied().collect() } else { Vec::new() }
+    }
+
     pub fn pass_to_handler(&mut self, waiting: Waiting) {
         self.queue(waiting.ticket.peer).for_handler.push_back(waiting);
     }
@@ -204,6 +230,7 @@ impl Admission {
     pub fn redeem(&mut self, ticket: Ticket) -> bool {
         let queue = self.queue(ticket.peer);
         queue.unanswered -= 1;
+        queue.working.remove(&ticket.request_id);
         queue.epoch == ticket.epoch
     }
 
@@ -232,7 +259,7 @@ impl Admission {
         self.alarms.next_due()
     }
 
-    /// A peer that may have become [due to close](Self::is_due_to_close), or due more handlers.
+    /// A peer that may have become [due to close](Self::is_due_to_close), or due more handlers or some news.
     pub fn poll_alarm(&mut self, now: Instant) -> Option<Route> {
         self.alarms.pop_due(now)
     }
@@ -274,6 +301,8 @@ impl Admission {
             handlers: self.context.config.workers.max(1).saturating_mul(4),
             watch: None,
             unanswered: 0,
+            working: BTreeSet::new(),
+            tell_at: None,
             backlog: self.backlog.subaccount(usize::MAX),
             epoch: 0,
             close_by: None,

@@ -52,14 +52,47 @@ struct Call {
     serial: u64,
     size: usize,
     timeout: Duration,
-    /// `None` once the ack is whole, and only waits for its sink.
-    deadline: Option<Instant>,
-    /// Set once a connection is lost: what to fail with, unless the ack is already on its way.
-    loss: Option<Box<NetError>>,
+    silence_limit: Option<Duration>,
+    /// When it was sent, or last moved. `None` once the ack is whole, and only waits for its sink.
+    moved_at: Option<Instant>,
+    /// Set once a connection is lost: what to fail with and when, unless the ack is already on its way.
+    loss: Option<Box<(NetError, Instant)>>,
     /// `None` once an ack has begun.
     target: Option<AckTarget>,
     is_cancelled: Option<Arc<AtomicBool>>,
     completion: Completion,
+}
+
+impl Debt {
+    fn note_moved(&mut self, (id, serial, now): (i32, u64, Instant), calls: &Map<i32, Call>) {
+        let is_ahead = |(id, older, at): (i32, u64, Instant)| {
+            older < serial && now - at < PAUSED_AFTER && calls.contains_key(&id)
+        };
+        if !self.front.is_some_and(is_ahead) {
+            self.front = Some((id, serial, now));
+        }
+    }
+}
+
+impl Call {
+    /// When it times out, and when its peer has been silent for too long, given when that was last `heard`.
+    fn deadlines(&self, debt: Option<&Debt>, heard: Option<Instant>) -> Option<[Instant; 2]> {
+        let mut moved_at = self.moved_at?;
+        if let Some(loss) = &self.loss {
+            return Some([loss.1; 2]);
+        }
+        // A call that may be queued behind an older one has its time from when that last moved.
+        if let Some((_, serial, at)) = debt.and_then(|debt| debt.front)
+            && serial < self.serial
+        {
+            moved_at = moved_at.max(at);
+        }
+        let silence = self.silence_limit.unwrap_or(self.timeout);
+        Some([
+            later(moved_at, self.timeout),
+            later(heard.unwrap_or(moved_at).max(moved_at), silence),
+        ])
+    }
 }
 
 impl Calls {
@@ -86,13 +119,14 @@ impl Calls {
 
     /// Returns the id and the body to send.
     pub fn open(&mut self, request: Outbound, now: Instant) -> (i32, Body) {
-        let Outbound { peer, body, timeout, target, is_cancelled, completion } = request;
+        let Outbound { peer, body, timeout, silence_limit, target, is_cancelled, completion } =
+            request;
         let mut id = self.context.next_id();
         while self.contains(id) {
             id = self.context.next_id();
         }
         let (size, target) = (body.held_len(), Some(target));
-        let deadline = Some(self.arm(later(now, timeout)));
+        self.arm(later(now, silence_limit.unwrap_or(timeout).min(timeout)));
         self.by_id.insert(
             id,
             Call {
@@ -100,7 +134,8 @@ impl Calls {
                 serial: self.serial,
                 size,
                 timeout,
-                deadline,
+                silence_limit,
+                moved_at: Some(now),
                 loss: None,
                 target,
                 is_cancelled,
@@ -112,16 +147,17 @@ impl Calls {
         (id, body)
     }
 
-    /// A long request or its ack has moved, so its time starts again.
+    /// The request or its ack has moved, so its time starts again.
     pub fn note_progress(&mut self, id: i32, now: Instant) {
-        self.restart_time(id, now);
-        let Some(&Call { peer, serial, .. }) = self.by_id.get(&id) else { return };
-        let Some(Debt { front, .. }) = self.owed.get_mut(&peer) else { return };
-        let is_ahead = |(id, older, at): (i32, u64, Instant)| {
-            older < serial && now - at < PAUSED_AFTER && self.by_id.contains_key(&id)
-        };
-        if !front.is_some_and(is_ahead) {
-            *front = Some((id, serial, now));
+        let Some(call) = self.by_id.get_mut(&id) else { return };
+        call.moved_at = call.moved_at.and(Some(now));
+        // An ack that is still coming on another socket than the one that was lost gets its time.
+        if let Some(loss) = &mut call.loss {
+            loss.1 = loss.1.max(later(now, call.timeout));
+        }
+        let (peer, serial) = (call.peer, call.serial);
+        if let Some(debt) = self.owed.get_mut(&peer) {
+            debt.note_moved((id, serial, now), &self.by_id);
         }
     }
 
@@ -139,7 +175,8 @@ impl Calls {
     }
 
     /// Takes an ack that has [begun](Self::begin_ack) and is now whole.
-    pub fn finish_ack(&mut self, ack: Envelope, body: Bytes) {
+    pub fn finish_ack(&mut self, ack: Envelope, body: Bytes, now: Instant) {
+        self.note_progress(ack.ack_id, now);
         if !ack.error {
             return self.settle(ack.ack_id, Ok(body));
         }
@@ -155,7 +192,7 @@ impl Calls {
     /// The same for an ack that goes to a sink. Only shutdown can now fail the call, or the sink.
     pub fn finish_writing(&mut self, id: i32, spooler: Spooler<dyn Write + Send>, last: Bytes) {
         let Some(call) = self.by_id.get_mut(&id) else { return };
-        call.deadline = None;
+        call.moved_at = None;
         let mailbox = Arc::clone(&self.shared.mailbox);
         spooler.finish(last, move |sink| mailbox.send(Command::AckWritten(id, sink.map(drop))));
     }
@@ -177,8 +214,8 @@ impl Calls {
     pub fn fail_by(&mut self, peer: ConnectionManagerId, error: &NetError, deadline: Instant) {
         if self.is_owed_by(peer) {
             for call in self.by_id.values_mut().filter(|call| call.peer == peer) {
-                call.loss.get_or_insert_with(|| Box::new(error.clone()));
-                call.deadline = call.deadline.min(Some(deadline));
+                let loss = call.loss.get_or_insert_with(|| Box::new((error.clone(), deadline)));
+                loss.1 = loss.1.min(deadline);
             }
             self.arm(deadline);
         }
@@ -209,8 +246,8 @@ impl Calls {
 
     /// The call has waited only for a live link or for us, so its time starts again.
     pub fn excuse(&mut self, id: i32, now: Instant) {
-        if self.by_id.get(&id).is_some_and(|call| call.loss.is_none()) {
-            self.restart_time(id, now);
+        if let Some(call) = self.by_id.get_mut(&id) {
+            call.moved_at = call.moved_at.and(Some(now));
         }
     }
 
@@ -222,30 +259,32 @@ impl Calls {
     pub fn expire(
         &mut self,
         now: Instant,
+        heard_at: impl Fn(ConnectionManagerId) -> Option<Instant>,
         timeout_of: impl Fn(ConnectionManagerId, Duration) -> NetError,
     ) -> bool {
-        // A call that may be queued behind an older one has its time from when that last moved.
-        for call in self.by_id.values_mut().filter(|call| call.loss.is_none()) {
-            if let Some((_, serial, at)) = self.owed.get(&call.peer).and_then(|debt| debt.front)
-                && serial < call.serial
-            {
-                call.deadline = call.deadline.map(|deadline| deadline.max(later(at, call.timeout)));
+        let (mut failures, mut next) = (Vec::new(), None::<Instant>);
+        for (&id, call @ &Call { peer, .. }) in &self.by_id {
+            let heard = call.silence_limit.and_then(|_| heard_at(peer));
+            let Some([timeout, silence]) = call.deadlines(self.owed.get(&peer), heard) else {
+                continue;
+            };
+            match (&call.loss, call.silence_limit) {
+                _ if now < timeout.min(silence) => {
+                    next = next.into_iter().chain([timeout, silence]).min();
+                }
+                (Some(loss), _) => failures.push((id, loss.0.clone())),
+                (None, Some(after)) if now < timeout => {
+                    failures.push((id, NetError::Silent { peer, after }));
+                }
+                (None, _) => failures.push((id, timeout_of(peer, call.timeout))),
             }
         }
-        let error_of = |&Call { peer, timeout: after, ref loss, .. }| match loss {
-            Some(loss) => (**loss).clone(),
-            None => timeout_of(peer, after),
-        };
-        let is_due = |call: &Call| call.deadline.is_some_and(|deadline| deadline <= now);
-        let due = self.by_id.iter().filter(|(_, call)| is_due(call));
-        let failures: Vec<_> = due.map(|(&id, call)| (id, error_of(call))).collect();
         let any_failed = !failures.is_empty();
         for (id, error) in failures {
             self.context.counters().timeouts +=
-                u64::from(matches!(error, NetError::Timeout { .. }));
+                u64::from(matches!(error, NetError::Timeout { .. } | NetError::Silent { .. }));
             self.settle(id, Err(error));
         }
-        let next = self.by_id.values().filter_map(|call| call.deadline).min();
         self.alarm = next.map(|next| next.max(now + RESOLUTION));
         any_failed
     }
@@ -266,14 +305,7 @@ impl Calls {
         self.by_id.shrink_to_fit();
     }
 
-    fn restart_time(&mut self, id: i32, now: Instant) {
-        if let Some(Call { deadline: Some(deadline), timeout, .. }) = self.by_id.get_mut(&id) {
-            *deadline = later(now, *timeout).max(*deadline);
-        }
-    }
-
-    fn arm(&mut self, deadline: Instant) -> Instant {
+    fn arm(&mut self, deadline: Instant) {
         self.alarm = Some(self.alarm.map_or(deadline, |alarm| alarm.min(deadline)));
-        deadline
     }
 }

@@ -63,6 +63,8 @@ impl Shared {
 pub(super) enum Command {
     Send(Outbound),
     Answer(Ticket, Result<Body, Refusal>),
+    /// Whether the peer is to be told each second that this request of its is being worked on.
+    Working(Route, i32, bool),
     /// A handler has returned, whether or not it has answered.
     Handled(Running),
     /// The next piece of a streamed message has been read.
@@ -90,6 +92,7 @@ pub(super) struct Outbound {
     pub peer: ConnectionManagerId,
     pub body: Body,
     pub timeout: Duration,
+    pub silence_limit: Option<Duration>,
     pub target: AckTarget,
     pub is_cancelled: Option<Arc<AtomicBool>>,
     pub completion: Completion,

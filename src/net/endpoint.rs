@@ -102,6 +102,10 @@ impl Protocol for Endpoint {
                 self.mark(ticket.peer);
                 self.server.redeem(&mut self.peers, ticket, answer);
             }
+            Command::Working(peer, id, is_working) => {
+                self.mark(peer);
+                self.server.admission.set_working(peer, id, is_working);
+            }
             Command::Handled(running) => {
                 self.mark(running.peer);
                 self.server.admission.handle_returned(running);
@@ -323,7 +327,11 @@ impl Endpoint {
             .filter(|(_, c)| c.is_link())
             .flat_map(|(_, c)| c.waiting_acks());
         queued.chain(waiting).for_each(|id| self.calls.excuse(id, now));
-        if self.calls.expire(now, |peer, after| self.peers.explain_timeout(peer, after)) {
+        if self.calls.expire(
+            now,
+            |peer| self.peers.heard_at(peer),
+            |peer, after| self.peers.explain_timeout(peer, after),
+        ) {
             self.release_payloads();
         }
     }
@@ -387,7 +395,7 @@ impl Endpoint {
             Arrived::RefusedRequest(id, refusal) => {
                 server.answer(peers, peer, id, Err(refusal));
             }
-            Arrived::Ack(envelope, body) => calls.finish_ack(envelope, body),
+            Arrived::Ack(envelope, body) => calls.finish_ack(envelope, body, peers.now()),
             Arrived::SpooledAck(id, spooler, last) => calls.finish_writing(id, spooler, last),
             Arrived::RefusedAck(id, error) => calls.settle(id, Err(error)),
         }

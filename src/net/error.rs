@@ -30,6 +30,9 @@ pub enum NetError {
     /// No ack came in time. The request may have run, or may yet.
     #[non_exhaustive]
     Timeout { peer: ConnectionManagerId, after: Duration, dialled_back: bool },
+    /// The peer has sent nothing for so long that another was asked instead. The request may yet run.
+    #[non_exhaustive]
+    Silent { peer: ConnectionManagerId, after: Duration },
     /// The peer answered that the request failed.
     #[non_exhaustive]
     Remote { peer: ConnectionManagerId, text: String },
@@ -89,6 +92,7 @@ impl fmt::Display for NetError {
                 "no answer from {peer} within {after:?}{}",
                 if *dialled_back { "" } else { NEVER_DIALLED_BACK }
             ),
+            Self::Silent { peer, after } => write!(f, "{peer} has been silent for {after:?}"),
             Self::Remote { peer, text } => {
                 write!(f, "{peer} answered with an error: {}", first_line(text))
             }
@@ -183,6 +187,16 @@ impl From<TlsError> for LoginFailure {
 }
 
 impl NetError {
+    /// Whether the peer has given no sign of life, as when it is stopped or cut off.
+    pub(crate) fn is_silence(&self) -> bool {
+        match self {
+            Self::Connect { cause, .. } | Self::ConnectionLost { cause, .. } => {
+                cause.kind() == io::ErrorKind::TimedOut
+            }
+            other => matches!(other, Self::Silent { .. }),
+        }
+    }
+
     /// Whether sending the same message again may succeed.
     pub fn is_retryable(&self) -> bool {
         matches!(
@@ -190,6 +204,7 @@ impl NetError {
             Self::Connect { .. }
                 | Self::ConnectionLost { .. }
                 | Self::Timeout { .. }
+                | Self::Silent { .. }
                 | Self::Busy { .. }
                 | Self::Lookup { .. }
                 | Self::QueueFull
@@ -197,7 +212,7 @@ impl NetError {
     }
 }
 
-const NEVER_DIALLED_BACK: &str = ". It accepted the connection but never dialled back. Likely causes: a firewall or \
+const NEVER_DIALLED_BACK: &str = ". It accepted the connection but never dialled back. Likely causes: it is stopped, a firewall or \
     NAT keeps it from our listening port, it speaks the other dialect, or it requires a secret";
 
 fn loss_hint(dialect: Dialect, dialled_back: bool) -> &'static str {

@@ -142,14 +142,25 @@ where
     }
 }
 
-type Deliver = Box<dyn FnOnce(Result<Body, Refusal>) + Send + Sync>;
+/// Where a responder's word goes.
+pub(super) trait Asker: Send + Sync {
+    fn answer(self: Box<Self>, answer: Result<Body, Refusal>);
+
+    fn say_working(&self, is_working: bool);
+}
 
 /// The right to answer one request, from any thread. Dropping it sends an error ack.
-pub struct Responder(Option<Deliver>);
+pub struct Responder(Option<Box<dyn Asker>>);
 
 impl Responder {
-    pub(super) fn new(deliver: impl FnOnce(Result<Body, Refusal>) + Send + Sync + 'static) -> Self {
-        Self(Some(Box::new(deliver)))
+    pub(super) fn new(asker: impl Asker + 'static) -> Self {
+        Self(Some(Box::new(asker)))
+    }
+
+    /// While it is working, the request does not time out at a peer on a link. So that work must
+    /// have a bound of its own.
+    pub(crate) fn set_working(&self, is_working: bool) {
+        self.0.iter().for_each(|asker| asker.say_working(is_working));
     }
 
     /// Sends an ack.
@@ -163,8 +174,8 @@ impl Responder {
     }
 
     fn send(&mut self, answer: Result<Body, Refusal>) {
-        if let Some(deliver) = self.0.take() {
-            deliver(answer);
+        if let Some(asker) = self.0.take() {
+            asker.answer(answer);
         }
     }
 }

@@ -121,6 +121,11 @@ impl Peers {
         }
     }
 
+    /// When `id` last gave a sign of life on our link to it.
+    pub fn heard_at(&self, id: ConnectionManagerId) -> Option<Instant> {
+        self.connections.get(self.sending_key(id)?)?.heard_at()
+    }
+
     pub fn is_dialled(&self, key: Key) -> bool {
         self.connections.get(key).is_some_and(Connection::is_dialled)
     }
@@ -303,14 +308,17 @@ impl Peers {
         let Some(connection) = self.sending_to(peer) else { return };
         let has_gone_away = !matches!(fault, Fault::Peer(_));
         let was_silent = matches!(fault, Fault::Silent(_));
-        let cause = Arc::new(io::Error::from(fault));
+        let mut cause = Arc::new(io::Error::from(fault));
         if !connection.is_established() {
             return self.fail_sending_to(peer, NetError::Connect { peer, cause });
         }
-        // Damage in the middle of a handshake is no reason to give up, as a refusal is.
-        if let Some(refusal) =
-            TlsError::within(&cause).filter(|error| !matches!(error, TlsError::Other(_)))
+        // A peer that has asked for TLS does speak it.
+        if connection.is_link()
+            && matches!(TlsError::within(&cause), Some(TlsError::NotSpoken | TlsError::Unanswered))
         {
+            cause = Arc::new(TlsError::Other("its handshake was cut or damaged".into()).into());
+        }
+        if let Some(refusal) = TlsError::within(&cause).filter(|error| error.is_refusal()) {
             return self
                 .fail_sending_to(peer, NetError::Login { peer, cause: refusal.clone().into() });
         }

@@ -36,6 +36,7 @@ use crate::wire::Dialect;
 pub struct MessageSender {
     pub(super) shared: Arc<Shared>,
     ack_timeout: Duration,
+    silence_limit: Option<Duration>,
     when_full: WhenFull,
     is_cancelled: Option<Arc<AtomicBool>>,
 }
@@ -44,6 +45,7 @@ impl MessageSender {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
         Self {
             ack_timeout: shared.config.ack_timeout,
+            silence_limit: None,
             when_full: WhenFull::Wait,
             is_cancelled: None,
             shared,
@@ -110,11 +112,13 @@ impl MessageSender {
         ack_use: AckUse,
         completion: impl FnOnce(Result<Bytes, NetError>, &dyn Fn() -> Self) + Send + 'static,
     ) {
-        let (timeout, is_cancelled) = (self.ack_timeout, self.is_cancelled.clone());
+        let (timeout, silence_limit, is_cancelled) =
+            (self.ack_timeout, self.silence_limit, self.is_cancelled.clone());
         let completion = move |ack, shared: &Arc<Shared>| {
             completion(ack, &|| Self {
                 shared: Arc::clone(shared),
                 ack_timeout: timeout,
+                silence_limit,
                 when_full: WhenFull::Exceed,
                 is_cancelled: is_cancelled.clone(),
             });
@@ -140,6 +144,7 @@ impl MessageSender {
             peer,
             body,
             timeout,
+            silence_limit,
             target,
             is_cancelled,
             completion,
@@ -156,6 +161,11 @@ impl MessageSender {
     /// The same sender for retries and replicas, which neither wait for room nor fail for lack of it.
     pub(crate) fn for_follow_ups(self) -> Self {
         Self { when_full: WhenFull::Exceed, ..self }
+    }
+
+    /// The same sender, whose requests also fail once nothing has come from their peer for `limit`.
+    pub(crate) fn with_silence_limit(self, silence_limit: Option<Duration>) -> Self {
+        Self { silence_limit, ..self }
     }
 
     /// The same sender, whose requests and their follow-ups end when the guard is dropped.

@@ -9,15 +9,17 @@ use log::{debug, warn};
 use super::admission::{Admission, Room, Start, Ticket, Waiting};
 use super::command::{Command, Shared};
 use super::context::Context;
-use super::handler::guarded;
+use super::handler::{Asker, guarded};
 use super::pairing::Peers;
 use super::route::Route;
 use super::session::Fault;
 use super::spooler::Spooler;
 use super::{Body, ConnectionManagerId, Handler, NetError, Refusal, Request, Responder, Spool};
 use crate::printable;
+use crate::reactor::Mailbox;
 use crate::threads::{EngineValue, catch_panic};
 use crate::wire::Envelope;
+use crate::wire::link::Frame;
 
 pub(super) struct Server {
     pub admission: Admission,
@@ -67,6 +69,12 @@ impl Server {
 
     /// Starts the requests of `peer` that there is room for.
     pub fn start_waiting(&mut self, peers: &mut Peers, peer: Route) {
+        for id in self.admission.poll_working(peer, peers.now()) {
+            if let Some(connection) = peers.sending_key(peer).and_then(|key| peers.sending_mut(key))
+            {
+                connection.send_frame(Frame::Working { id });
+            }
+        }
         while let Some(start) =
             self.admission.poll_start(peer, peers.way_back_to(peer).1, peers.now())
         {
@@ -94,8 +102,12 @@ impl Server {
     pub fn finish_spool(&mut self, peer: Route, id: i32, spooler: Spooler<dyn Spool>, last: Bytes) {
         let ticket = self.admission.issue_ticket(peer, id, 0);
         let responder = self.responder(ticket);
+        responder.set_working(true);
         spooler.finish(last, move |spool| match spool {
-            Ok(spool) => spool.finish(responder),
+            Ok(spool) => {
+                responder.set_working(false);
+                spool.finish(responder);
+            }
             Err(cause) => responder.answer(Err(cause.into())),
         });
     }
@@ -173,7 +185,27 @@ impl Server {
     }
 
     fn responder(&self, ticket: Ticket) -> Responder {
-        let mailbox = Arc::clone(&self.shared.mailbox);
-        Responder::new(move |answer| mailbox.send(Command::Answer(ticket, answer)))
+        Responder::new(Return { ticket, mailbox: Arc::clone(&self.shared.mailbox) })
+    }
+}
+
+struct Return {
+    ticket: Ticket,
+    mailbox: Arc<Mailbox<Command>>,
+}
+
+impl Asker for Return {
+    fn answer(self: Box<Self>, answer: Result<Body, Refusal>) {
+        self.mailbox.send(Command::Answer(self.ticket, answer));
+    }
+
+    fn say_working(&self, is_working: bool) {
+        if self.ticket.peer.node().is_none() {
+            self.mailbox.send(Command::Working(
+                self.ticket.peer,
+                self.ticket.request_id,
+                is_working,
+            ));
+        }
     }
 }

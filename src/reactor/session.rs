@@ -27,7 +27,7 @@ pub(crate) enum Event<'a> {
     Connected,
     /// The connection is encrypted, and its peer has proved itself.
     Secured,
-    /// `direct` bytes were read into the session's room, and then `scratch`.
+    /// `direct` bytes were read into the session's room, and then `scratch`. With neither, it is a sign of life.
     Received { direct: usize, scratch: &'a [u8] },
     /// A turn of writing is over. If it is blocked, the socket takes no more for now.
     Sent { bytes: usize, is_blocked: bool },

@@ -56,6 +56,10 @@ impl Socket {
         is_news
     }
 
+    pub fn poll_heard(&mut self) -> bool {
+        self.transport.poll_heard()
+    }
+
     pub fn wrapped(mut self, wrap: impl FnOnce(Box<dyn Transport>) -> Box<dyn Transport>) -> Self {
         self.transport = wrap(self.transport);
         self

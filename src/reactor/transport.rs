@@ -45,6 +45,11 @@ pub(crate) trait Transport: Read + Write {
         false
     }
 
+    /// Whether bytes have come that it cannot give yet.
+    fn poll_heard(&mut self) -> bool {
+        false
+    }
+
     /// Whether it has bytes of its own that wait for a flush.
     fn has_output(&self) -> bool {
         false

@@ -95,11 +95,12 @@ impl<P: Protocol> Reactor<P> {
             let (room, scratch_len) = session.poll_read_room();
             let scratch = &mut self.scratch[..scratch_len.min(SCRATCH_SIZE)];
             let (outcome, room) = (socket.read(room, scratch), room.len());
+            let has_heard = socket.poll_heard();
             if socket.poll_secured() {
                 self.protocol.handle_event(key, Event::Secured);
             }
             let event = match outcome {
-                Ok(0) => continue,
+                Ok(0) if !has_heard => continue,
                 Ok(count) => {
                     let direct = count.min(room);
                     direct_total += direct;

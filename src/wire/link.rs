@@ -50,6 +50,8 @@ pub enum Frame {
     Encrypt,
     /// The side that dialled checks what it gets, so files may be sent to it unread.
     Unread,
+    /// Request `id` is still arriving or being worked on, so its time starts again.
+    Working { id: i32 },
 }
 
 /// What a header says of the link.
@@ -78,6 +80,7 @@ impl Frame {
             Self::Length { id, more } => (6, id, (more / GIB) as i32),
             Self::Encrypt => (7, 1, 0),
             Self::Unread => (8, 1, 0),
+            Self::Working { id } => (9, id, 0),
         };
         frame_of(kind, Envelope::ack(id, ack_id), sender)
     }
@@ -92,6 +95,7 @@ impl Frame {
             6 => Some(Self::Length { id, more: bytes(GIB) }),
             7 => Some(Self::Encrypt),
             8 => Some(Self::Unread),
+            9 => Some(Self::Working { id }),
             _ => None,
         }
     }

@@ -65,6 +65,7 @@ faults! {
     GrantsNoWindow: "link/grants-windows" says "expected: a window",
     IgnoresStop: "link/stops-an-ack" says "expected: a Reset",
     RefusesLongMessages: "link/long-message" says "the node closed",
+    NeverSaysWorking: "link/tells-of-a-slow-request" says "expected: Working",
     RangeIncludesItsEnd: "link/range" says "with 11 bytes",
     NoFillers: "link/aligns-a-batch" says "offsets from a multiple of 64",
     ClaimsAnyId: "link/knows-its-id" says "actual:   true",

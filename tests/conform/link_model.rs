@@ -118,6 +118,9 @@ impl<'a> LinkSession<'a> {
             self.acks.push(Ack { envelope, body: answer.unwrap_or_default(), sent: 0, limit });
         } else if is_first && self.is_logged_in && !model.has(Fault::GrantsNoWindow) {
             self.send_frame(Frame::Window { id, limit: header.total_size })?;
+            if !model.has(Fault::NeverSaysWorking) {
+                self.send_frame(Frame::Working { id })?;
+            }
         }
         Ok(())
     }

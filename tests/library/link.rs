@@ -407,3 +407,33 @@ fn segments_of_a_shared_file_arrive_whole_wherever_they_start() {
             .all(|((map, size), got)| got.unwrap() == Some(noise(map, size)))
     );
 }
+
+#[test]
+fn puts_that_have_left_for_a_slow_path_do_not_time_out_while_they_move_or_wait_their_turn() {
+    let (server, client) =
+        (node(|_| {}), node(|config| config.net.ack_timeout = Duration::from_secs(3)));
+    let relay = Relay::to(server.id());
+    relay.slow_down(FORTH, 200);
+    let put =
+        |n, size| client.client().put_async(relay.id(), &BlockId::rdd(0, n), noise(1, size), DISK);
+    for put in
+        Vec::from_iter([put(0, 900 * KIB)].into_iter().chain((1..20).map(|n| put(n, 10 * KIB))))
+    {
+        put.wait().unwrap();
+    }
+}
+
+#[test]
+fn a_stream_outlives_any_number_of_cuts_that_let_it_get_further() {
+    let (server, client) = (node(|_| {}), node(|_| {}));
+    server.put(&id("a"), noise(1, 60 * MIB), MEMORY).unwrap();
+    let relay = Relay::to(server.id());
+    let (mut stream, mut bytes) =
+        (client.client().stream(vec![relay.id()], &id("a"), ..), Vec::new());
+    for _ in 0..4 {
+        stream.by_ref().take(12 << 20).read_to_end(&mut bytes).unwrap();
+        relay.cut(BACK, 0);
+    }
+    stream.read_to_end(&mut bytes).unwrap();
+    assert!(bytes == noise(1, 60 * MIB) && relay.connections() == 5);
+}

@@ -180,3 +180,15 @@ fn a_file_that_cannot_be_used_is_named_and_one_saved_on_windows_can() {
     }
     assert_eq!(start(&|_| {}), Ok(()));
 }
+
+#[test]
+fn a_handshake_that_is_cut_is_retryable_and_blames_no_setting() {
+    for (way, count) in [(FORTH, 200), (BACK, 50), (FORTH, 1700)] {
+        let (client, server) =
+            (connections(with("s", Encryption::Auto)), echo(with("s", Encryption::Auto)));
+        let relay = Relay::to(server.id());
+        relay.cut(way, count);
+        let error = client.send_message_reliably_sync(relay.id(), noise(1, 5000)).unwrap_err();
+        assert!(error.is_retryable() && !error.to_string().contains("encryption"), "{error}");
+    }
+}

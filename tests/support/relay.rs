@@ -1,10 +1,11 @@
-//! A TCP proxy that a test can have flip a bit or forget its connections.
+//! A TCP proxy that a test can have flip a bit, slow down, or cut or forget its connections.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use blockwire::ConnectionManagerId;
 
@@ -27,6 +28,9 @@ struct State {
 struct Way {
     seen: Vec<u8>,
     flip_at: Option<usize>,
+    cut_at: Option<usize>,
+    /// How long each KiB takes.
+    delay: Duration,
 }
 
 impl Relay {
@@ -72,6 +76,16 @@ impl Relay {
         way.flip_at = Some(way.seen.len() + offset);
     }
 
+    /// Closes the connection that would carry more than `count` further bytes that way.
+    pub fn cut(&self, way: usize, count: usize) {
+        let mut way = self.0.ways[way].lock().unwrap();
+        way.cut_at = Some(way.seen.len() + count);
+    }
+
+    pub fn slow_down(&self, way: usize, kibibytes_a_second: u32) {
+        self.0.ways[way].lock().unwrap().delay = Duration::from_secs(1) / kibibytes_a_second;
+    }
+
     /// The connections so far stay open, and drop all that is sent.
     pub fn forget(&self) {
         self.0.forgotten.store(self.connections(), SeqCst);
@@ -89,12 +103,17 @@ impl Relay {
             if let Some(at) = way.flip_at.take_if(|at| *at < start + count) {
                 buffer[at - start] ^= 4;
             }
+            if way.cut_at.take_if(|at| *at < start + count).is_some() {
+                break;
+            }
             way.seen.extend(&buffer[..count]);
+            let delay = way.delay * count as u32 / 1024;
             drop(way);
+            thread::sleep(delay);
             if to.write_all(&buffer[..count]).is_err() {
                 break;
             }
         }
-        let _ = to.shutdown(Shutdown::Both);
+        let _ = (to.shutdown(Shutdown::Both), from.shutdown(Shutdown::Both));
     }
 }

@@ -27,7 +27,7 @@ const REMOVAL_ROUNDS: usize = 3;
 
 /// Puts blocks to other nodes and gets them back. The nodes may be blockwire or Spark.
 ///
-/// A refused or lost connection is retried twice, and a busy node for half a minute.
+/// A refused or lost connection is retried twice, a silent one once, and a busy node for half a minute.
 ///
 /// ```
 /// use blockwire::{BlockClient, BlockId, BlockManager, ConnectionManager, StorageLevel};
@@ -255,6 +255,7 @@ impl BlockClient {
                 part: part.clone(),
                 open: Arc::clone(&open),
                 writer: None,
+                furthest: Default::default(),
                 resolver,
             })
         };

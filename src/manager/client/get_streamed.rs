@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
 
@@ -19,8 +20,13 @@ pub(super) struct StreamedGet<W, F> {
     pub open: Arc<F>,
     /// The writer of the attempt that is out.
     pub writer: Option<Lent<GotWriter<W>>>,
+    pub furthest: Furthest,
     pub resolver: Resolver<Option<W>, Error>,
 }
+
+/// The most bytes that any attempt has written, and the same at the last look.
+#[derive(Default)]
+pub(super) struct Furthest(Arc<AtomicUsize>, usize);
 
 /// Passes on the data of the Got that an ack begins with.
 pub(super) struct GotWriter<W> {
@@ -32,6 +38,7 @@ pub(super) struct GotWriter<W> {
     /// How much of the data is to come. `None` until the head has been read, or if it is no such Got.
     left: Option<Result<usize, RecordError>>,
     has_begun: bool,
+    furthest: Arc<AtomicUsize>,
 }
 
 impl<W: Write + Send + 'static, F: Fn() -> io::Result<W> + Send + Sync + 'static> Exchange
@@ -46,6 +53,7 @@ impl<W: Write + Send + 'static, F: Fn() -> io::Result<W> + Send + Sync + 'static
             len: 0,
             left: None,
             has_begun: false,
+            furthest: Arc::clone(&self.furthest.0),
         });
         self.writer = Some(lent);
         Ok((self.part.request(&self.id), sink))
@@ -53,6 +61,11 @@ impl<W: Write + Send + 'static, F: Fn() -> io::Result<W> + Send + Sync + 'static
 
     fn has_engine_code(&self) -> bool {
         true
+    }
+
+    fn poll_progress(&mut self) -> bool {
+        let now = self.furthest.0.load(Relaxed);
+        std::mem::replace(&mut self.furthest.1, now) < now
     }
 
     fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {
@@ -92,6 +105,7 @@ impl<W: Write> Write for GotWriter<W> {
             let here = |offset: usize| offset.saturating_sub(done).min(data.len());
             self.inner.write_all(&data[here(wanted.start)..here(wanted.end)])?;
             *left -= data.len();
+            self.furthest.fetch_max(self.len - *left, Relaxed);
         }
         Ok(bytes.len())
     }

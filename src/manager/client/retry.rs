@@ -20,6 +20,11 @@ pub(super) trait Exchange: Sized + Send + 'static {
         false
     }
 
+    /// Whether the last attempt got further than any before, which earns the next ones a fresh patience.
+    fn poll_progress(&mut self) -> bool {
+        false
+    }
+
     /// Returns itself if it has another request to make.
     fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self>;
 }
@@ -42,6 +47,8 @@ impl Tries {
     fn after(&mut self, error: &NetError, patience: Patience) -> Option<Duration> {
         match error {
             NetError::Connect { cause, .. } if cause.kind() == io::ErrorKind::TimedOut => None,
+            // One new connection gets past a firewall that has forgotten the last.
+            silence if silence.is_silence() && self.reconnects > 0 => None,
             // Asking again is what has the holder check its copy.
             NetError::ConnectionLost { cause, .. }
                 if self.reconnects == 0 && FrameError::is_damage(cause) =>
@@ -107,6 +114,9 @@ impl<X: Exchange> Retrying<X> {
     }
 
     fn conclude(mut self, ack: Result<Bytes, NetError>, sender: &dyn Fn() -> MessageSender) {
+        if ack.is_err() && self.exchange.poll_progress() {
+            self.tries = Tries::default();
+        }
         let Some(delay) =
             ack.as_ref().err().and_then(|error| self.tries.after(error, self.patience))
         else {

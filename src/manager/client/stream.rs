@@ -60,10 +60,12 @@ pub(super) struct AttemptWriter {
 }
 
 impl Channel {
+    /// Waits while the consumer is pausing, so that no retry is spent on that time.
     pub fn begin_attempt(self: &Arc<Self>) -> AttemptWriter {
         let mut state = self.state.lock();
         state.attempt += 1;
         self.changed.notify_all();
+        self.changed.wait_while(&mut state, |state| state.piece.is_some() && state.end.is_none());
         AttemptWriter {
             channel: Arc::clone(self),
             attempt: state.attempt,

@@ -67,8 +67,8 @@ impl Replicator {
         timeout: Duration,
     ) -> Arc<Self> {
         // One new connection gets past a firewall that has forgotten the last.
-        let client =
-            BlockClient::new(sender.clone().with_ack_timeout(timeout)).with_retries(1, timeout / 2);
+        let client = BlockClient::new(sender.clone().with_silence_limit(Some(timeout)))
+            .with_retries(1, timeout / 2);
         Arc::new(Self { peers, reporter, client, timeout, replications: Mutex::default() })
     }
 

@@ -43,6 +43,9 @@ impl Answer {
     pub fn send_once_complete(mut self, gots: Option<Body>, responder: Responder) {
         self.take_reports(usize::MAX);
         if let Some((id, level, report)) = self.open.pop_front() {
+            if level.replication() > 1 {
+                responder.set_working(true);
+            }
             return report.then(move |report| {
                 self.note(id, level, report);
                 self.send_once_complete(gots, responder);

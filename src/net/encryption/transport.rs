@@ -77,6 +77,10 @@ impl Transport for TlsTransport {
         matches!(&self.state, State::Encrypted(stream) if stream.is_open())
     }
 
+    fn poll_heard(&mut self) -> bool {
+        if let State::Encrypted(stream) = &mut self.state { stream.poll_heard() } else { false }
+    }
+
     fn has_output(&self) -> bool {
         match &self.state {
             State::Unstarted(_, start) => *start == Start::Dialler,
@@ -102,7 +106,7 @@ impl Read for TlsTransport {
                     &Vec::from_iter(first()),
                 )?));
             } else if count > 0 && *start == Start::Acceptor {
-                return Err(TlsError::NotSpoken.into());
+                return Err(TlsError::Other("its greeting is damaged".into()).into());
             } else {
                 self.state = State::Plain;
                 return Ok(count);

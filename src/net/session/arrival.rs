@@ -93,6 +93,7 @@ pub(super) struct Arrival {
     /// On a link: how far its sender has been told that it may send, and whether it has been told to stop.
     granted: usize,
     is_stopped: bool,
+    missing_when_told: usize,
     charge: Permit,
     _followed: Permit,
 }
@@ -213,6 +214,7 @@ impl Arrival {
             missing_at_progress: header.total_size,
             granted: 0,
             is_stopped: false,
+            missing_when_told: header.total_size,
             charge: source.arriving.take(0),
             _followed: budget.partial_messages.take(PARTIAL_MESSAGE_OVERHEAD),
         };
@@ -306,6 +308,14 @@ impl Arrival {
             self.granted = limit;
             Frame::Window { id, limit }
         })
+    }
+
+    /// What tells the sender of a request that more of it has come. It cannot see past its own socket.
+    pub fn poll_working(&mut self) -> Option<Frame> {
+        let has_moved =
+            std::mem::replace(&mut self.missing_when_told, self.missing) != self.missing;
+        (has_moved && self.ack_id().is_none())
+            .then_some(Frame::Working { id: self.header.envelope.id })
     }
 
     pub fn progress_mut(&mut self) -> &mut Progress {

@@ -79,6 +79,10 @@ impl Connection {
         self.receiving.as_mut()
     }
 
+    pub fn heard_at(&self) -> Option<Instant> {
+        self.liveness.as_ref()?.heard_at()
+    }
+
     /// The peer that this connection, which has `key`, is with.
     pub fn route(&self, key: Key) -> Option<Route> {
         match &self.sending {
@@ -189,6 +193,9 @@ impl Connection {
             receiving.handle_deadline(owes_us, now, arrived).map_err(Expiry::Fault)?;
         }
         let Some(sending) = &mut self.sending else { return Ok(()) };
+        if let Some(receiving) = &mut self.receiving {
+            receiving.poll_working(now, |frame| sending.send_frame(frame));
+        }
         match self.liveness.as_mut().and_then(|liveness| liveness.handle_deadline(is_paused, now)) {
             Some(Due::Silent(limit)) => return Err(Expiry::Fault(Fault::Silent(limit))),
             // Whatever waits to be written will do as well.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::reactor::later;
 
-const PING_EVERY: Duration = Duration::from_secs(1);
+pub(in crate::net) const PING_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) enum Liveness {
     Dialler {
@@ -44,6 +44,11 @@ impl Liveness {
             }
             Self::Acceptor { has_heard, .. } => *has_heard = true,
         }
+    }
+
+    /// When a dialler last heard from its peer, or began to wait for it.
+    pub fn heard_at(&self) -> Option<Instant> {
+        if let Self::Dialler { quiet_since, .. } = self { Some(*quiet_since) } else { None }
     }
 
     pub fn note_sent(&mut self, now: Instant) {

@@ -13,6 +13,7 @@ mod streams;
 pub(super) use self::arrival::{Arrived, Holding, Intake, PARTIAL_MESSAGE_OVERHEAD};
 pub(super) use self::connection::Connection;
 pub(super) use self::fault::Fault;
+pub(super) use self::liveness::PING_EVERY;
 pub(super) use self::login::ClientLogin;
 pub(super) use self::receiving::ReceivingConnection;
 pub(super) use self::sending::{Expiry, SendingConnection};

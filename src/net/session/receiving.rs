@@ -9,6 +9,7 @@ use log::warn;
 
 use super::arrival::{Arrival, Arrived, Holding, Intake, Source, take_whole};
 use super::fault::Fault;
+use super::liveness::PING_EVERY;
 use super::login::ServerLogin;
 use super::progress::STALL_UNDER_SHORTAGE;
 use crate::budget::Account;
@@ -50,6 +51,8 @@ pub(in crate::net) struct ReceivingConnection {
     log_in_by: Instant,
     /// When to look for spooled requests that stand still. Their spools may hold much memory.
     check_spools_at: Option<Instant>,
+    /// When to tell the peer which of its requests are moving.
+    tell_at: Option<Instant>,
     /// Set once acks for this peer were lost. Closing this connection is how it finds out.
     close_at: Option<Instant>,
 }
@@ -77,6 +80,7 @@ impl ReceivingConnection {
             last_progress: now,
             log_in_by: later(now, config.login_timeout),
             check_spools_at: None,
+            tell_at: None,
             close_at: None,
 
             context,
@@ -124,6 +128,12 @@ impl ReceivingConnection {
         if unfinished > 0 && self.is_logged_in() {
             let poll = |arrival: &mut Arrival| arrival.poll_frame(unfinished, &self.context);
             self.messages.values_mut().filter_map(poll).for_each(send);
+        }
+    }
+
+    pub fn poll_working(&mut self, now: Instant, send: impl FnMut(Frame)) {
+        if self.tell_at.take_if(|at| *at <= now).is_some() {
+            self.messages.values_mut().filter_map(Arrival::poll_working).for_each(send);
         }
     }
 
@@ -326,6 +336,16 @@ impl ReceivingConnection {
         if identity.is_none() && messages.is_link() && context.config.knows_links {
             *identity = messages.first_header().map(identify);
         }
+        for frame in frames.iter().filter(|_| is_dialled) {
+            if let Frame::Working { id } = *frame
+                && intake.calls.peer_of(id) == Some(link.to.into())
+            {
+                intake.calls.note_progress(id, intake.now);
+            }
+        }
+        if !is_dialled && is_logged_in && self.unfinished() > 0 && self.is_link() {
+            self.tell_at.get_or_insert(intake.now + PING_EVERY);
+        }
         if let ServerLogin::Open { bytes_left, .. } = &mut self.login {
             *bytes_left -= scratch_len;
             if *bytes_left == 0 {
@@ -371,7 +391,7 @@ impl ReceivingConnection {
     pub fn poll_deadline(&self) -> Option<Instant> {
         let log_in_by = (!self.is_logged_in()).then_some(self.log_in_by);
         let check_spools_at = if self.is_paused { None } else { self.check_spools_at };
-        [self.close_at, self.stall_deadline(), log_in_by, check_spools_at]
+        [self.close_at, self.tell_at, self.stall_deadline(), log_in_by, check_spools_at]
             .into_iter()
             .flatten()
             .min()

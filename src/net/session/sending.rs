@@ -182,7 +182,11 @@ impl SendingConnection {
             Frame::Stop { id } => self.abandon(id),
             Frame::Unread => self.may_send_unread = self.context.config.tap.is_none(),
             Frame::Encrypt if !self.has_heard => self.login = ClientLogin::AskedToEncrypt,
-            Frame::Encrypt | Frame::Ping | Frame::Reset { .. } | Frame::Length { .. } => {}
+            Frame::Encrypt
+            | Frame::Working { .. }
+            | Frame::Ping
+            | Frame::Reset { .. }
+            | Frame::Length { .. } => {}
         }
         self.has_heard = true;
         self.watch_paced_acks(now);

@@ -50,6 +50,10 @@ pub enum TlsError {
     )]
     NotSpoken,
     #[error(
+        "it closed on our TLS greeting, as a node with no secret does, or a proxy with no node behind it. If it is Spark or an older blockwire, give this side `--encryption never`"
+    )]
+    Unanswered,
+    #[error(
         "it takes only TLS. Give both sides the same secret or CA, and the same `--encryption`"
     )]
     Required,
@@ -72,6 +76,11 @@ pub enum TlsError {
 }
 
 impl TlsError {
+    /// Whether no other attempt can go better. The rest may be the work of the network.
+    pub(crate) fn is_refusal(&self) -> bool {
+        !matches!(self, Self::NotSpoken | Self::Unanswered | Self::Other(_))
+    }
+
     /// The one that `error` carries, if any.
     pub fn within(error: &io::Error) -> Option<&Self> {
         error.get_ref()?.downcast_ref()
@@ -100,6 +109,9 @@ impl From<rustls::Error> for TlsError {
                 Flaw::Expired | Flaw::ExpiredContext { .. } => "has expired".into(),
                 Flaw::NotValidYet | Flaw::NotValidYetContext { .. } => "is not valid yet".into(),
                 Flaw::UnknownIssuer | Flaw::BadSignature => FOREIGN.into(),
+                Flaw::Other(cause) if cause.to_string().contains("CertVersion") => {
+                    "is not X.509 version 3: make it with an extension".into()
+                }
                 other => format!("is not valid: {other}"),
             }),
             NoCertificatesPresented => Self::TheirCertificate(MISSING.into()),
@@ -108,7 +120,9 @@ impl From<rustls::Error> for TlsError {
             AlertReceived(Alert::CertificateRequired) => Self::OurCertificate(MISSING),
             AlertReceived(
                 Alert::BadCertificate | Alert::UnsupportedCertificate | Alert::CertificateUnknown,
-            ) => Self::OurCertificate("is not valid for both a client and a server"),
+            ) => {
+                Self::OurCertificate("is not one of X.509 version 3 for both a client and a server")
+            }
             other => Self::Other(other.to_string()),
         }
     }

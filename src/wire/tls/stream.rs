@@ -31,6 +31,7 @@ pub struct TlsStream {
     /// What has been read beyond the room that the caller had.
     unfed: Vec<u8>,
     bytes_before_proof: usize,
+    has_heard: bool,
 }
 
 #[derive(Debug)]
@@ -76,7 +77,11 @@ impl TlsStream {
             let mut input = &unfed[..];
             self.feed(socket, &mut input)?;
             self.unfed = input.to_vec();
-            self.exchange_proofs()?;
+            if let Err(refusal) = self.exchange_proofs() {
+                self.tls.send_close_notify();
+                let _ = self.flush(socket);
+                return Err(refusal);
+            }
         }
         ignore_would_block(self.flush(socket))
     }
@@ -100,6 +105,7 @@ impl TlsStream {
                     Err(cause) if cause.kind() == ErrorKind::WouldBlock && count > 0 => break,
                     got => got?,
                 };
+                self.has_heard = true;
                 count += self.decrypt(socket, &ciphertext[..got], &mut room)?;
                 if got < asked && count > 0 {
                     break;
@@ -133,6 +139,11 @@ impl TlsStream {
         Ok(())
     }
 
+    /// Whether anything has come since the last call, even if it was less than a record.
+    pub(crate) fn poll_heard(&mut self) -> bool {
+        std::mem::take(&mut self.has_heard)
+    }
+
     /// The bytes that wait in it, either way.
     pub(crate) fn buffered(&mut self) -> usize {
         let state = self.tls.process_new_packets();
@@ -154,7 +165,14 @@ impl TlsStream {
     fn new(tls: Connection, config: &TlsConfig) -> Self {
         let secret = config.secret.as_ref().map_or(&[][..], |secret| secret.as_bytes());
         let key = hmac::Key::new(hmac::HMAC_SHA256, secret);
-        Self { tls, key, stage: Stage::Handshake, unfed: Vec::new(), bytes_before_proof: 0 }
+        Self {
+            tls,
+            key,
+            stage: Stage::Handshake,
+            unfed: Vec::new(),
+            bytes_before_proof: 0,
+            has_heard: false,
+        }
     }
 
     fn read_handshake(&mut self, socket: &mut (impl Read + ?Sized)) -> io::Result<()> {
@@ -177,16 +195,13 @@ impl TlsStream {
         Ok(())
     }
 
-    /// Closing is all that a peer says to a greeting that it does not know, or to a wrong proof.
+    /// Closing is all that a peer says to a greeting that it does not know.
     fn explain(&self, cause: io::Error) -> io::Error {
         let has_closed =
             matches!(cause.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset);
         match self.stage {
             _ if !has_closed || self.is_acceptor() => cause,
-            Stage::Handshake if self.bytes_before_proof == 0 => TlsError::NotSpoken.into(),
-            Stage::Proving(_) if cause.kind() == ErrorKind::UnexpectedEof => {
-                TlsError::WrongSecret.into()
-            }
+            Stage::Handshake if self.bytes_before_proof == 0 => TlsError::Unanswered.into(),
             _ => cause,
         }
     }
@@ -205,7 +220,8 @@ impl TlsStream {
         match proof.len() {
             PROOF_LEN => {}
             _ if self.tls.wants_read() => return Ok(()),
-            _ => return Err(ErrorKind::UnexpectedEof.into()),
+            // Only a refusal closes TLS in good order here.
+            _ => return Err(TlsError::WrongSecret.into()),
         }
         let proof = std::mem::take(proof);
         hmac::verify(&self.key, &self.proved_by(!self.is_acceptor())?, &proof)

@@ -33,6 +33,7 @@ fn with_valid_marks(recipe: &[u8]) -> Vec<u8> {
             Frame::Length { id, more: total_size << 12 },
             Frame::Encrypt,
             Frame::Unread,
+            Frame::Working { id },
         ];
         if let Some(frame) = frames.get(usize::from(kind % 16)) {
             stream.extend(frame.encode(sender));

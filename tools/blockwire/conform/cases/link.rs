@@ -105,6 +105,14 @@ pub const CASES: &[Case] = &[
         this.peer.require_served()?;
         node.require_absent(&block)
     }),
+    link_case("link/tells-of-a-slow-request", "8.18", |node| {
+        let mut this = LinkPeer::open(node)?;
+        let request = this.peer.next_request();
+        this.peer.write(&this.peer.framer.chunk(request, 1000, &[0; 100]))?;
+        this.await_frame("Working for the request", |frame| {
+            (frame == Frame::Working { id: request.id }).then_some(())
+        })
+    }),
     link_case("link/range", "8.10", |node| {
         let (LinkPeer { mut peer }, block) = (LinkPeer::open(node)?, Block::new(1000));
         peer.store(&block)?;
