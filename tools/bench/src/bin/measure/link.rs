@@ -23,10 +23,9 @@ pub fn run() -> Result<()> {
     let (far, source) = (delayed(rig.node.addr())?.into(), delayed(endless_source()?)?);
     let (bytes, fresh) = (filled(SIZE), std::cell::Cell::new(0));
     let drain = |reader: &mut dyn Read| {
-        Ok(ensure!(
-            io::copy(&mut io::BufReader::with_capacity(MIB, reader), &mut io::sink())?
-                == SIZE as u64
-        ))
+        let count = io::copy(&mut io::BufReader::with_capacity(MIB, reader), &mut io::sink())?;
+        ensure!(count == SIZE as u64);
+        Ok(())
     };
     let times = side_by_side([
         &|| seconds(|| drain(&mut TcpStream::connect(source)?.take(SIZE as u64))),
@@ -67,7 +66,10 @@ pub fn run() -> Result<()> {
 }
 
 fn endless_source() -> io::Result<SocketAddr> {
-    serve(|mut socket| Ok(while socket.write_all(&[7; PACKET]).is_ok() {}))
+    serve(|mut socket| {
+        while socket.write_all(&[7; PACKET]).is_ok() {}
+        Ok(())
+    })
 }
 
 /// A proxy whose bytes take [`ONE_WAY`] to arrive, and as long again to make room for more.
