@@ -9,7 +9,7 @@ use crate::net::ConnectionManagerId;
 /// The directory of a cluster. An engine that has a scheduler of its own can implement it there.
 ///
 /// Its methods may block. A [`BlockManager`](crate::BlockManager) calls them on threads of its own,
-/// and on those of its callers. The easy way to your own is to wrap a [`LocalMaster`], and to look at
+/// and on those of its callers. The easy way to your own is to wrap a [`LocalMaster`](super::LocalMaster), and to look at
 /// the calls that you care about as you pass them on.
 ///
 /// ```
