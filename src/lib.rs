@@ -32,6 +32,7 @@
 mod block;
 mod budget;
 mod buffer;
+mod cluster;
 mod manager;
 pub mod master;
 pub mod net;
@@ -47,8 +48,9 @@ pub use block::{
 };
 pub use bytes::Bytes;
 pub use manager::{
-    BlockClient, BlockManager, BlockStream, Config, Error, FetchConfig, FetchStream, Fetcher,
-    Master, NodeStatus, Offline, Online, PutReceipt, PutReport,
+    ActivityStats, BlockClient, BlockManager, BlockPage, BlockStream, Config, Error, FetchConfig,
+    FetchStream, Fetcher, Handover, Latency, Master, Membership, NodeStatus, Offline, Online,
+    Operation, PutReceipt, PutReport, Refusals,
 };
 pub use master::LocalMaster;
 pub use net::{
@@ -67,3 +69,11 @@ pub use wire::sasl::{Secret, SecretError};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/embedding.md")]
 struct Manual;
+
+/// The seeds that `SIMULATION_SEEDS=FIRST..END` names, or else those that are `quick`.
+#[cfg(test)]
+fn simulation_seeds(quick: std::ops::Range<u64>) -> std::ops::Range<u64> {
+    let Ok(range) = std::env::var("SIMULATION_SEEDS") else { return quick };
+    let (first, end) = range.split_once("..").expect("SIMULATION_SEEDS is FIRST..END");
+    first.parse().unwrap()..end.parse().unwrap()
+}

@@ -24,6 +24,8 @@ pub enum BlockSelector {
     Broadcast(u64),
     /// Every output of a shuffle.
     Shuffle(u32),
+    /// Every block whose name starts with this text. Finding them takes a look at every block.
+    Prefix(String),
 }
 
 impl BlockSelector {
@@ -31,12 +33,13 @@ impl BlockSelector {
     pub fn matches(&self, id: &BlockId) -> bool {
         match self {
             Self::Block(block) => block == id,
+            Self::Prefix(prefix) => id.name().starts_with(prefix),
             family => Self::family_of(id).as_ref() == Some(family),
         }
     }
 
     /// The RDD, broadcast or shuffle that `id` belongs to.
-    pub(super) fn family_of(id: &BlockId) -> Option<Self> {
+    pub(crate) fn family_of(id: &BlockId) -> Option<Self> {
         match id.kind() {
             BlockKind::Rdd { rdd, .. } => Some(Self::Rdd(rdd)),
             BlockKind::Broadcast { broadcast, .. } => Some(Self::Broadcast(broadcast)),

@@ -68,18 +68,17 @@ impl<V> BlockTable<V> {
         self.shards[shard].iter().map(|(id, row)| (id, &row.value))
     }
 
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = (&BlockId, &mut V)> {
-        self.shards.iter_mut().flatten().map(|(id, row)| (id, &mut row.value))
-    }
-
     pub fn select<'a>(
         &'a self,
         selector: &'a BlockSelector,
     ) -> impl Iterator<Item = (&'a BlockId, &'a V)> {
-        self.candidates(selector).iter().filter_map(|id| Some((id, self.get(id)?)))
+        let scanned = if let BlockSelector::Prefix(_) = selector { 0..SHARDS } else { 0..0 };
+        let found =
+            scanned.flat_map(|shard| self.shard(shard)).filter(|(id, _)| selector.matches(id));
+        self.candidates(selector).iter().filter_map(|id| Some((id, self.get(id)?))).chain(found)
     }
 
-    /// The names that `selector` may match. A removal moves only the last of them, to a lower
+    /// The names that `selector` may match, unless it is a prefix. A removal moves only the last of them, to a lower
     /// position, so a walk from the end misses none however the table changes between its steps.
     pub fn candidates<'a>(&'a self, selector: &'a BlockSelector) -> &'a [BlockId] {
         match selector {
@@ -150,6 +149,9 @@ mod tests {
             assert!(selected.into_iter().eq(model.iter().filter(|(id, _)| selector.matches(id))));
         }
         assert!(model.keys().all(|id| table.remove(id).is_some()));
-        assert!(table.iter_mut().next().is_none() && table.families.is_empty());
+        assert!(
+            (0..SHARDS).all(|shard| table.shard(shard).next().is_none())
+                && table.families.is_empty()
+        );
     }
 }

@@ -7,18 +7,23 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 
-use super::cluster::Cluster;
-use super::node::Node;
+use super::activity::{Activity, Operation};
+use super::member::{Member, hand_over};
+use super::node::{Node, Put};
 use super::worker::BlockManagerWorker;
-use super::{BlockClient, Config, Error, FetchConfig, Fetcher, Master, PutReport};
+use super::{
+    BlockClient, Config, Error, FetchConfig, Fetcher, Handover, Master, Membership, NodeStatus,
+    PutReport,
+};
 use crate::block::{BlockId, BlockSelector, BlockStatus, StorageLevel};
-use crate::master::{Location, RemoteMaster};
+use crate::master::{Location, MasterError, RemoteMaster, once_complete};
 use crate::net::{ConnectionManager, ConnectionManagerId, Promise};
 use crate::store::{
     BlockStore, BlockValue, Content, FileSegment, Found, Origin, ShuffleWriter, StoreConfig,
     StoreError, StoreStats, ValueType,
 };
 use crate::threads::Threads;
+use std::time::Duration;
 
 /// Handlers wait for the disk, for memory and for each other's puts, so peers could block any number.
 const MOST_HANDLER_THREADS: usize = 128;
@@ -65,7 +70,11 @@ impl BlockManager<Offline> {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn offline(config: StoreConfig) -> Result<Self, Error> {
-        let node = Arc::new(Node { store: BlockStore::open(&config, None)?, cluster: None });
+        let node = Arc::new(Node {
+            store: BlockStore::open(&config, None)?,
+            member: None,
+            activity: Activity::new(false),
+        });
         Ok(Self { node, connections: None, mode: PhantomData })
     }
 }
@@ -84,7 +93,7 @@ impl BlockManager<Online> {
         let remote = |address| {
             let sender =
                 connections.sender().with_ack_timeout(config.master_timeout).for_follow_ups();
-            Arc::new(RemoteMaster::named(sender, address))
+            Arc::new(RemoteMaster::named(sender, address).without_waiting())
         };
         let master = config.master.clone().map(|master| match master {
             Master::InProcess(master) => master,
@@ -96,9 +105,11 @@ impl BlockManager<Online> {
             (Some(Master::InProcess(_)), Some(address)) => address.resolve()?[0],
             _ => connections.id(),
         };
-        let join = |master| Cluster::join(master, &store, id, connections.sender(), &config);
-        let cluster = master.map(join);
-        let node = Arc::new(Node { store, cluster });
+        let activity = Activity::new(config.measure_latency);
+        let join =
+            |master| Member::join(master, &store, &activity, id, connections.sender(), &config);
+        let member = master.map(join);
+        let node = Arc::new(Node { store, member, activity });
         connections.set_handler(BlockManagerWorker::new(Arc::clone(&node), connections.sender()));
         // Registering comes last: peers send replicas as soon as the master lists this node.
         let manager = Self { node, connections: Some(connections), mode: PhantomData };
@@ -110,17 +121,17 @@ impl BlockManager<Online> {
     /// master first. The cause of a failure is logged.
     pub fn is_registered(&self) -> bool {
         self.node
-            .cluster
+            .member
             .as_ref()
-            .is_some_and(|cluster| cluster.reporter.reported().wait().unwrap_or(false))
+            .is_some_and(|member| member.reporter.reported().wait().unwrap_or(false))
     }
 
     /// The address at which peers reach this node.
     pub fn id(&self) -> ConnectionManagerId {
         self.node
-            .cluster
+            .member
             .as_ref()
-            .map_or_else(|| self.connection_manager().id(), |cluster| cluster.reporter.id())
+            .map_or_else(|| self.connection_manager().id(), |member| member.reporter.id())
     }
 
     /// The node's transport. Giving it another callback would stop the node from serving blocks.
@@ -135,9 +146,10 @@ impl BlockManager<Online> {
 
     /// [`get`](Self::get) without waiting. A hit in memory is settled at once.
     pub fn get_async(&self, id: &BlockId) -> Promise<Option<Bytes>, Error> {
-        let sender = self.connection_manager().sender();
+        let (sender, timer) =
+            (self.connection_manager().sender(), self.node.activity.time(Operation::Get));
         let found = match self.node.store.find_now(id, Origin::Caller) {
-            Ok(None) => return self.node.or_remote(id, Ok(None)),
+            Ok(None) => return self.node.or_remote(id, Ok(None), timer),
             Ok(Some(Found::Memory(Content::Bytes(bytes)))) => {
                 return Promise::settled(Ok(Some(bytes)));
             }
@@ -154,7 +166,7 @@ impl BlockManager<Online> {
                     .or_else(|e| if reader.is_gone() { node.store.get_bytes(&id) } else { Err(e) }),
                 _ => node.store.get_bytes(&id),
             };
-            node.or_remote(&id, local).then(|result| resolver.settle(result));
+            node.or_remote(&id, local, timer).then(|result| resolver.settle(result));
         });
         promise
     }
@@ -164,8 +176,8 @@ impl BlockManager<Online> {
         let own = |id| {
             self.status(id).map(|status| Location::new(self.id(), status)).into_iter().collect()
         };
-        match &self.node.cluster {
-            Some(cluster) => Ok(cluster.master.locations(blocks)?),
+        match &self.node.member {
+            Some(member) => Ok(once_complete(|| member.master.locations(blocks))?),
             None => Ok(blocks.iter().map(own).collect()),
         }
     }
@@ -177,7 +189,11 @@ impl BlockManager<Online> {
         blocks: impl IntoIterator<Item = (ConnectionManagerId, BlockId, u64)>,
         config: FetchConfig,
     ) -> Fetcher {
-        Fetcher::start(Arc::clone(&self.node), self.client(), self.id(), blocks, config)
+        let client =
+            self.node.member.iter().fold(self.client(), |client, member| {
+                client.with_lookup(Arc::clone(&member.lookup))
+            });
+        Fetcher::start(Arc::clone(&self.node), client, self.id(), blocks, config)
     }
 
     /// Like [`fetch`](Self::fetch), with the nodes and sizes that the master knows.
@@ -207,7 +223,46 @@ impl BlockManager<Online> {
                 holder.map_or(0, |holder| holder.status.size()),
             )
         };
-        Ok(self.fetch(self.locations(ids)?.into_iter().zip(ids).map(nearest), config))
+        // A block that has no holder yet is looked for here, and then waits for the master on its own.
+        let holders = match self.node.member.as_ref().map(|member| member.master.locations(ids)) {
+            Some(Ok(known) | Err(MasterError::Incomplete { known })) => known,
+            Some(Err(cause)) => return Err(cause.into()),
+            None => self.locations(ids)?,
+        };
+        Ok(self.fetch(
+            holders.into_iter().chain(std::iter::repeat(Vec::new())).zip(ids).map(nearest),
+            config,
+        ))
+    }
+
+    /// Refuses new puts from now on, and copies each block to other nodes until as many of them hold
+    /// it as its level asks for. Reads are still served. It returns after `grace` at the latest, and
+    /// logs what could not be saved. Shut the node down afterwards.
+    ///
+    /// ```
+    /// # use blockwire::{BlockId, BlockManager, Config, LocalMaster, Master, StorageLevel};
+    /// # let mut config = Config::default();
+    /// # config.master = Some(Master::InProcess(std::sync::Arc::new(LocalMaster::default())));
+    /// let (leaving, staying) = (BlockManager::start(config.clone())?, BlockManager::start(config)?);
+    /// let id = BlockId::rdd(0, 0);
+    /// leaving.put(&id, "the only copy", StorageLevel::DISK_ONLY)?;
+    /// assert_eq!(leaving.decommission(std::time::Duration::from_secs(25)).unsaved, []);
+    /// drop(leaving);
+    /// assert_eq!(staying.get(&id)?.unwrap(), "the only copy");
+    /// # Ok::<(), blockwire::Error>(())
+    /// ```
+    pub fn decommission(&self, grace: Duration) -> Handover {
+        hand_over(&self.node.store, self.node.member.as_ref(), grace)
+    }
+
+    /// Where this node stands with its master, as of its last report. This never waits.
+    pub fn membership(&self) -> Membership {
+        self.node.membership()
+    }
+
+    /// Every figure of this node: those that `blockwire status` and `serve --metrics` show.
+    pub fn node_status(&self) -> NodeStatus {
+        self.node.status(self.connection_manager().stats())
     }
 }
 
@@ -235,7 +290,12 @@ impl<Mode> BlockManager<Mode> {
         data: impl Into<Bytes>,
         level: StorageLevel,
     ) -> Promise<PutReport, Error> {
-        let started = self.node.put(id, Content::Bytes(data.into()), level, None, Origin::Caller);
+        let started = self.node.put(
+            self.begin_put(id, level),
+            Content::Bytes(data.into()),
+            None,
+            Origin::Caller,
+        );
         started.unwrap_or_else(|cause| Promise::settled(Err(cause.into())))
     }
 
@@ -249,7 +309,9 @@ impl<Mode> BlockManager<Mode> {
         let value = Content::of_value(value);
         let content =
             if level.is_deserialized() { value } else { Content::Bytes(value.into_bytes(id)?) };
-        self.node.put(id, content, level, Some(ValueType::of::<T>()), Origin::Caller)?.wait()
+        self.node
+            .put(self.begin_put(id, level), content, Some(ValueType::of::<T>()), Origin::Caller)?
+            .wait()
     }
 
     /// Stores all that `source` yields. Unless the level allows only memory, it goes straight to a
@@ -267,9 +329,18 @@ impl<Mode> BlockManager<Mode> {
             read.map_err(|cause| StoreError::Encode { id: id.clone(), cause: cause.into() })?;
             return self.put(id, data.into_boxed_slice(), level);
         }
-        let mut writer = self.node.store.file_writer(id.clone(), level)?;
-        writer.write_from(source)?;
-        self.node.finish_streamed(id, level, writer)?.wait()
+        let put = self.begin_put(id, level);
+        let written = self
+            .node
+            .store
+            .file_writer(id.clone(), level)
+            .and_then(|mut writer| writer.write_from(source).map(|()| writer));
+        self.node
+            .finish_streamed(
+                put,
+                written.inspect_err(|cause| self.node.activity.note_refusal(cause))?,
+            )?
+            .wait()
     }
 
     /// A writer for the output of one map task. See [`ShuffleWriter`].
@@ -280,9 +351,10 @@ impl<Mode> BlockManager<Mode> {
     /// A block from this node, or else from any that holds it. `None` means that nobody has it, and
     /// [`Error::Unreachable`] that those who do could not deliver. It waits for a put in progress.
     pub fn get(&self, id: &BlockId) -> Result<Option<Bytes>, Error> {
+        let timer = self.node.activity.time(Operation::Get);
         match self.node.store.get_bytes(id) {
             Ok(Some(bytes)) => Ok(Some(bytes)),
-            local => self.node.or_remote(id, local).wait(),
+            local => self.node.or_remote(id, local, timer).wait(),
         }
     }
 
@@ -294,9 +366,10 @@ impl<Mode> BlockManager<Mode> {
     /// Like [`get`](Self::get), as a typed value. A value is shared. Bytes are decoded on
     /// each call, and a replica is bytes.
     pub fn get_value<T: BlockValue>(&self, id: &BlockId) -> Result<Option<Arc<T>>, Error> {
+        let timer = self.node.activity.time(Operation::Get);
         let remote = match self.node.store.get_value(id) {
             Ok(Some(value)) => return Ok(Some(value)),
-            local => self.node.or_remote(id, local.map(|_| None)).wait()?,
+            local => self.node.or_remote(id, local.map(|_| None), timer).wait()?,
         };
         Ok(remote.map(|bytes| Content::Bytes(bytes).into_value(id)).transpose()?)
     }
@@ -322,7 +395,7 @@ impl<Mode> BlockManager<Mode> {
 
     /// Where this node keeps the block.
     pub fn status(&self, id: &BlockId) -> Option<BlockStatus> {
-        self.node.store.describe(id).map(|(_, status)| status)
+        self.node.store.describe(id).map(|held| held.status)
     }
 
     /// Every block of this node, in no order.
@@ -335,7 +408,7 @@ impl<Mode> BlockManager<Mode> {
         self.node.store.file_segment(id)
     }
 
-    /// Removes a block, or those of an RDD, broadcast or shuffle, from this node. Says how many went.
+    /// Removes a block, or those of an RDD, a broadcast, a shuffle or a prefix, from this node. Says how many went.
     pub fn remove_local(&self, blocks: impl Into<BlockSelector>) -> usize {
         let (count, reported) = self.node.remove(&blocks.into());
         let _ = reported.wait();
@@ -344,8 +417,8 @@ impl<Mode> BlockManager<Mode> {
 
     /// Removes blocks from this node and every other. Says how many copies went.
     ///
-    /// A holder that cannot be reached is an error, and the others are cleared all the same. If it
-    /// has crashed, its copies went with it, and the master soon stops listing it.
+    /// Once it has returned, no read through the master gives those bytes again. A holder that is
+    /// away drops its copies when it is back: see [`BlockClient::remove_everywhere`].
     ///
     /// ```
     /// # use blockwire::{BlockId, BlockManager, BlockSelector, StorageLevel};
@@ -357,9 +430,10 @@ impl<Mode> BlockManager<Mode> {
     pub fn remove(&self, blocks: impl Into<BlockSelector>) -> Result<usize, Error> {
         let blocks = blocks.into();
         let here = self.remove_local(blocks.clone());
-        let elsewhere = match self.node.cluster.as_ref().zip(self.connections.as_ref()) {
-            Some((cluster, connections)) => BlockClient::new(connections.sender())
-                .remove_everywhere(&*cluster.master, blocks)?,
+        let elsewhere = match self.node.member.as_ref().zip(self.connections.as_ref()) {
+            Some((member, connections)) => {
+                BlockClient::new(connections.sender()).remove_everywhere(&*member.master, blocks)?
+            }
             None => 0,
         };
         Ok(here.saturating_add(elsewhere))
@@ -373,16 +447,20 @@ impl<Mode> BlockManager<Mode> {
     /// Leaves the cluster, settles every promise, ends every thread and deletes the node's files.
     /// It waits 2 s at most for the engine's code: see [`ConnectionManager::shutdown`].
     pub fn shutdown(&self) {
-        if let Some(cluster) = &self.node.cluster {
-            cluster.reporter.stop();
+        if let Some(member) = &self.node.member {
+            member.reporter.stop();
         }
         if let Some(connections) = &self.connections {
             connections.shutdown();
         }
-        if let Some(cluster) = &self.node.cluster {
-            cluster.finish_threads();
+        if let Some(member) = &self.node.member {
+            member.finish_threads();
         }
         self.node.store.close();
+    }
+
+    fn begin_put(&self, id: &BlockId, level: StorageLevel) -> Put {
+        Put { id: id.clone(), level, replica: None, timer: self.node.activity.time(Operation::Put) }
     }
 }
 

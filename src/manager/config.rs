@@ -30,9 +30,12 @@ pub struct Config {
     pub heartbeat: Duration,
     /// How long a remote master may take to answer. The default is 5 s.
     pub master_timeout: Duration,
-    /// How long a peer may take to ack a replica before another is tried. It is far below the ack
-    /// timeout, so that a stalled replica is not mistaken for a stalled node. The default is 10 s.
+    /// How long a peer that is being sent a copy may be silent before another is tried. Time in
+    /// a queue or on a slow link does not count. The default is 10 s.
     pub replication_timeout: Duration,
+    /// Whether to keep [histograms](crate::ActivityStats::latency) of how long operations take,
+    /// which costs two looks at the clock for each. The default is no.
+    pub measure_latency: bool,
 }
 
 impl Default for Config {
@@ -44,6 +47,7 @@ impl Default for Config {
             heartbeat: Duration::from_secs(1),
             master_timeout: Duration::from_secs(5),
             replication_timeout: Duration::from_secs(10),
+            measure_latency: false,
         }
     }
 }

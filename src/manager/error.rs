@@ -32,9 +32,14 @@ pub enum Error {
     #[error(transparent)]
     Secret(#[from] SecretError),
     /// Nobody has the block. Calls that can say so with `None` do that instead.
-    #[error("block {id} not found")]
+    /// `lost_holder` had it, until the master dropped that node.
+    #[error("block {id} not found{}", lost_holder.map(|node| format!(": its holder {node} is lost")).unwrap_or_default())]
     #[non_exhaustive]
-    NotFound { id: BlockId },
+    NotFound { id: BlockId, lost_holder: Option<ConnectionManagerId> },
+    /// The block had not arrived by the fetch's [`deadline`](super::FetchConfig::deadline).
+    #[error("block {id} has not arrived by the deadline")]
+    #[non_exhaustive]
+    Deadline { id: BlockId },
     /// The block may well exist, but none of the nodes that hold it delivered it.
     #[error("cannot get block {id} from the nodes that hold it: {}", join(.failures))]
     #[non_exhaustive]
@@ -64,6 +69,7 @@ impl Error {
             Self::Net(cause) | Self::Master(MasterError::Net(cause)) => cause.is_retryable(),
             Self::Unreachable { failures, .. } => failures.iter().any(Self::is_retryable),
             Self::Store(StoreError::Busy { .. } | StoreError::QuotaBusy { .. }) => true,
+            Self::Master(MasterError::Incomplete { .. }) | Self::Deadline { .. } => true,
             _ => false,
         }
     }

@@ -1,20 +1,23 @@
 //! The [`BlockManager`]: the stores, joined to the network and the master.
 
+mod activity;
 mod block_manager;
 mod client;
-mod cluster;
 mod config;
 mod error;
-mod failover;
 mod fetcher;
+mod lookup;
+mod member;
 mod node;
 mod protocol;
 mod worker;
 
+pub use activity::{ActivityStats, Latency, Operation, Refusals};
 pub use block_manager::{BlockManager, Offline, Online};
 pub use client::{BlockClient, BlockStream, PutReceipt};
 pub use config::{Config, Master};
 pub use error::Error;
 pub use fetcher::{FetchConfig, FetchStream, Fetcher};
+pub use member::Handover;
 pub use node::PutReport;
-pub use protocol::NodeStatus;
+pub use protocol::{BlockPage, Membership, NodeStatus};

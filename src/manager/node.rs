@@ -1,15 +1,21 @@
 //! Puts, gets and removals as a member of a cluster sees them. The public API and the worker share this.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use log::warn;
 
-use super::Error;
-use super::cluster::Cluster;
+use super::activity::{Activity, Timer};
+use super::member::Member;
+use super::protocol::{Membership, NodeStatus};
+use super::{BlockClient, Error};
 use crate::block::{BlockId, BlockSelector, BlockStatus, StorageLevel};
-use crate::net::Promise;
+use crate::cluster::{Purpose, Task};
+use crate::net::{NetStats, Promise};
 use crate::store::{
-    BlockStore, BlockWriter, Content, Origin, Prior, StoreError, Stored, ValueType,
+    BlockStore, BlockWriter, Content, Label, Observer, Origin, Prior, StoreError, Stored, ValueType,
 };
+use crate::wire::Replica;
 
 /// What a put did.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,98 +33,92 @@ pub struct PutReport {
     pub is_reported: bool,
 }
 
+/// A put, apart from its bytes.
+pub(super) struct Put {
+    pub id: BlockId,
+    pub level: StorageLevel,
+    /// Present if another node is making a copy of its block.
+    pub replica: Option<Replica>,
+    pub timer: Option<Timer>,
+}
+
 pub(super) struct Node {
     pub store: BlockStore,
-    pub cluster: Option<Cluster>,
+    pub member: Option<Member>,
+    pub activity: Activity,
 }
 
 impl Node {
     /// Returns once the local write is done. The promise is of the replicas and the master's ack.
     pub fn put(
         &self,
-        id: &BlockId,
+        put: Put,
         content: Content,
-        level: StorageLevel,
         value_type: Option<ValueType>,
         origin: Origin,
     ) -> Result<Promise<PutReport, Error>, StoreError> {
-        let cluster = if level.replication() > 1 { self.cluster.as_ref() } else { None };
-        let bytes = cluster.map(|_| content.clone().into_bytes(id)).transpose()?;
+        let (id, level) = (&put.id, put.level);
+        let member = if level.replication() > 1 { self.member.as_ref() } else { None };
+        let bytes = member.map(|_| content.clone().into_bytes(id)).transpose()?;
         let content = match &bytes {
             Some(bytes) if !level.is_deserialized() => Content::Bytes(bytes.clone()),
             _ => content,
         };
         // A caller that outruns the network waits here, before readers of the name would wait with it.
-        if let (Some(cluster), Some(bytes), Origin::Caller) = (cluster, &bytes, origin) {
-            cluster.sender.wait_for_room(bytes.len());
+        if let (Some(member), Some(bytes), Origin::Caller) = (member, &bytes, origin) {
+            member.sender.wait_for_room(bytes.len());
         }
-        let replicate = || {
-            let (cluster, bytes) = cluster.zip(bytes.clone())?;
-            Some(cluster.replicator.replicate_new(id, bytes, level))
+        let replicate = |generation| {
+            Some(member?.replicator.copy(
+                Task { id: id.clone(), generation, level },
+                Purpose::NewPut,
+                bytes.clone(),
+            ))
         };
         // Replicas travel during a disk write. A memory-only put is quick and may well be refused,
         // so it goes first, and a refusal leaves no copy behind.
-        let mut replicas = None;
-        let on_claimed = || replicas = level.uses_disk().then(replicate).flatten();
-        let stored = self.store.put(id, content, level, value_type, origin, on_claimed)?;
-        if stored.prior == Prior::Absent && !level.uses_disk() {
-            replicas = replicate();
-        }
-        Ok(self.complete(id, level, stored, replicas))
+        let (mut replicas, mut claimed) = (None, None);
+        let on_claimed = |generation| {
+            if level.uses_disk() {
+                replicas = replicate(generation);
+            } else {
+                claimed = Some(generation);
+            }
+        };
+        let label = Label { level, value_type, stamp: put.replica.map(|replica| replica.stamp) };
+        let stored =
+            self.admit(&put).and_then(|()| self.store.put(id, content, label, origin, on_claimed));
+        let stored = stored.inspect_err(|cause| self.activity.note_refusal(cause))?;
+        let replicas = replicas.or_else(|| replicate(claimed?));
+        Ok(self.complete(put, stored, replicas))
+    }
+
+    /// For a peer's put of `size` bytes. This never blocks.
+    pub fn writer_for_peer(&self, put: &Put, size: usize) -> Result<BlockWriter, StoreError> {
+        let writer = self
+            .admit(put)
+            .and_then(|()| self.store.writer_for_peer(put.id.clone(), put.level, size));
+        Ok(writer
+            .inspect_err(|cause| self.activity.note_refusal(cause))?
+            .with_stamp(put.replica.map(|replica| replica.stamp)))
     }
 
     pub fn finish_streamed(
         &self,
-        id: &BlockId,
-        level: StorageLevel,
+        put: Put,
         writer: BlockWriter,
     ) -> Result<Promise<PutReport, Error>, StoreError> {
-        Ok(self.complete(id, level, writer.finish()?, None))
-    }
-
-    fn complete(
-        &self,
-        id: &BlockId,
-        level: StorageLevel,
-        stored: Stored,
-        replicas: Option<Promise<u8, Error>>,
-    ) -> Promise<PutReport, Error> {
-        let Stored { prior, status, displaced } = stored;
-        let report = move |id: &BlockId, copies, is_reported| {
-            if copies < level.replication() && prior != Prior::OtherBytes {
-                warn!(
-                    "block {id} is on {copies} of the {} nodes that its level asks for",
-                    level.replication()
-                );
-            }
-            PutReport { prior, status, displaced, copies, is_reported }
-        };
-        let Some(cluster) = &self.cluster else { return Promise::settled(Ok(report(id, 1, true))) };
-        let copies = replicas.unwrap_or_else(|| match prior {
-            Prior::Absent | Prior::SameBytes if level.replication() > 1 => {
-                cluster.repairer.top_up(id, level.replication(), prior)
-            }
-            _ => Promise::settled(Ok(1)),
-        });
-        let id = id.clone();
-        let reported = cluster.reporter.reported();
-        let (resolver, promise) = cluster.sender.promise();
-        copies.then(move |copies| {
-            reported.then(move |reported| {
-                resolver
-                    .settle(copies.map(|copies| report(&id, copies, reported.unwrap_or(false))));
-            });
-        });
-        promise
+        let stored = self.admit(&put).and_then(|()| writer.finish());
+        Ok(self.complete(put, stored.inspect_err(|cause| self.activity.note_refusal(cause))?, None))
     }
 
     /// The promise is settled once the master knows, and no replica of ours is on its way.
     pub fn remove(&self, blocks: &BlockSelector) -> (usize, Promise<bool, Error>) {
-        let count = self.store.remove(blocks);
-        let Some(cluster) = &self.cluster else { return (count, Promise::settled(Ok(true))) };
-        let landed = cluster.replicator.stop_replicating(blocks);
-        let reported = cluster.reporter.reported();
-        let (resolver, promise) = cluster.sender.promise();
+        let count = self.store.remove(blocks, None);
+        let Some(member) = &self.member else { return (count, Promise::settled(Ok(true))) };
+        let landed = member.replicator.stop_replicating(blocks);
+        let reported = member.reporter.reported();
+        let (resolver, promise) = member.sender.promise();
         landed.then(|_| reported.then(|reported| resolver.settle(reported)));
         (count, promise)
     }
@@ -128,11 +128,103 @@ impl Node {
         &self,
         id: &BlockId,
         local: Result<Option<Bytes>, StoreError>,
+        timer: Option<Timer>,
     ) -> Promise<Option<Bytes>, Error> {
-        let (Some(cluster), Ok(None) | Err(StoreError::Lost { .. })) = (&self.cluster, &local)
-        else {
+        let (Some(member), Ok(None) | Err(StoreError::Lost { .. })) = (&self.member, &local) else {
             return Promise::settled(local.map_err(Error::Store));
         };
-        cluster.lookup.get_elsewhere(id, local.err().map(Error::Store))
+        let client =
+            BlockClient::new(member.sender.clone()).with_lookup(Arc::clone(&member.lookup));
+        let (resolver, promise) = member.sender.promise();
+        client.get_from_any_async(Vec::new(), id).then(move |remote| {
+            drop(timer);
+            match (remote, local) {
+                (Ok(None) | Err(Error::Master(_)), Err(loss)) => resolver.settle(Err(loss.into())),
+                (remote, _) => resolver.settle(remote),
+            }
+        });
+        promise
+    }
+
+    pub fn status(&self, traffic: NetStats) -> NodeStatus {
+        let mut activity = self.activity.stats();
+        if let Some(member) = &self.member {
+            activity.failovers = member.lookup.failovers();
+            activity.blocks_to_copy = member.replicator.backlog() as u64;
+        }
+        NodeStatus {
+            store: self.store.stats(),
+            traffic,
+            activity,
+            membership: Some(self.membership()),
+        }
+    }
+
+    pub fn membership(&self) -> Membership {
+        match &self.member {
+            _ if self.store.is_leaving() => Membership::Leaving,
+            None => Membership::Alone,
+            Some(member) if member.reporter.is_listed() => Membership::Registered,
+            Some(_) => Membership::Unregistered,
+        }
+    }
+
+    fn admit(&self, put: &Put) -> Result<(), StoreError> {
+        let is_barred = self
+            .member
+            .as_ref()
+            .zip(put.replica)
+            .is_some_and(|(member, replica)| member.recollection.bars(&put.id, replica));
+        if is_barred { Err(StoreError::RemovedCopy) } else { Ok(()) }
+    }
+
+    fn complete(
+        &self,
+        put: Put,
+        stored: Stored,
+        replicas: Option<Promise<u8, Error>>,
+    ) -> Promise<PutReport, Error> {
+        let (Put { id, level, replica, timer }, Stored { prior, status, displaced }) =
+            (put, stored);
+        let factor = replica.map_or(level.replication(), |replica| replica.replication);
+        let report = move |id: &BlockId, copies, is_reported| {
+            drop(timer);
+            if copies < level.replication() && prior != Prior::OtherBytes {
+                warn!(
+                    "block {id} is on {copies} of the {} nodes that its level asks for",
+                    level.replication()
+                );
+            }
+            PutReport { prior, status, displaced, copies, is_reported }
+        };
+        let Some(member) = &self.member else { return Promise::settled(Ok(report(&id, 1, true))) };
+        let replicas = replicas.or_else(|| {
+            let held = (factor > 1 && prior != Prior::OtherBytes)
+                .then(|| self.store.raise_replication(&id, factor))??;
+            member.reporter.changed(&id, false);
+            let purpose =
+                if prior == Prior::Absent { Purpose::NewPut } else { Purpose::RepeatedPut };
+            let task = Task { id: id.clone(), generation: held.generation, level: held.level };
+            replica.is_none().then(|| member.replicator.copy(task, purpose, None))
+        });
+        let (reported, recollection) =
+            (member.reporter.reported(), Arc::clone(&member.recollection));
+        let (resolver, promise) = member.sender.promise();
+        let finish = move |elsewhere: Result<u8, Error>| {
+            reported.then(move |reported| {
+                // The answer to that report may have brought a removal that the copy is older than.
+                if replica.is_some_and(|replica| recollection.bars(&id, replica)) {
+                    return resolver.settle(Err(StoreError::RemovedCopy.into()));
+                }
+                resolver.settle(elsewhere.map(|elsewhere| {
+                    report(&id, elsewhere.saturating_add(1), reported.unwrap_or(false))
+                }));
+            });
+        };
+        match replicas {
+            Some(replicas) => replicas.then(finish),
+            None => finish(Ok(0)),
+        }
+        promise
     }
 }

@@ -5,7 +5,8 @@ use std::ops::Range;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::block::{BlockId, BlockSelector};
+use super::ActivityStats;
+use crate::block::{BlockId, BlockSelector, BlockStatus};
 use crate::net::{Body, NetStats};
 use crate::store::StoreStats;
 use crate::wire::{RecordHead, RecordKind};
@@ -15,8 +16,18 @@ use crate::wire::{RecordHead, RecordKind};
 #[serde(tag = "op", rename_all = "snake_case")]
 pub(super) enum NodeCall {
     Status,
-    Remove { blocks: BlockSelector },
-    Identify { id: String },
+    Remove {
+        blocks: BlockSelector,
+    },
+    Identify {
+        id: String,
+    },
+    /// Has the node fetch the master's removals, and apply them.
+    CatchUp,
+    List {
+        prefix: String,
+        page: usize,
+    },
 }
 
 /// A node's counters.
@@ -27,6 +38,36 @@ pub struct NodeStatus {
     pub store: StoreStats,
     /// What it has sent and received.
     pub traffic: NetStats,
+    /// What its operations have taken, and what it has refused.
+    #[serde(default)]
+    pub activity: ActivityStats,
+    /// A node of the first release does not say.
+    pub membership: Option<Membership>,
+}
+
+/// Where a node stands with its master.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Membership {
+    /// It has no master.
+    Alone,
+    /// Its last report has failed, or it has made none yet.
+    Unregistered,
+    /// The master lists it and its blocks.
+    Registered,
+    /// It is handing its blocks over, and takes no new one.
+    Leaving,
+}
+
+/// A part of a node's blocks, in no order.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct BlockPage {
+    /// Each with its tiers.
+    pub blocks: Vec<(BlockId, BlockStatus)>,
+    /// The number of the next page, unless this is the last.
+    pub next: Option<usize>,
 }
 
 /// One record, whose data is not copied.

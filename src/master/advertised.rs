@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::protocol::{Greeting, Introduction};
+use super::protocol::Greeting;
 use crate::net::{ConnectionManagerId, MessageSender, Refusal};
 use crate::wire::control;
 
@@ -19,32 +19,31 @@ const LONGEST_ID: usize = 64;
 pub(super) struct Advertised(Mutex<HashMap<String, ConnectionManagerId>>);
 
 impl Advertised {
-    pub fn address_of(&self, node: &Introduction) -> Option<ConnectionManagerId> {
-        self.0.lock().get(&node.id).copied()
+    pub fn address_of(&self, id: &str) -> Option<ConnectionManagerId> {
+        self.0.lock().get(id).copied()
     }
 
-    /// Finds `node` at one of its addresses, and forgets the nodes that are no longer `listed`.
+    /// Finds the node `id` at one of its addresses, and forgets the nodes that are no longer `listed`.
     pub fn verify(
         &self,
-        node: Introduction,
+        id: &str,
+        addresses: &[ConnectionManagerId],
         sender: &MessageSender,
         listed: &[ConnectionManagerId],
     ) -> Result<ConnectionManagerId, Refusal> {
-        if node.addresses.is_empty() || node.id.len() > LONGEST_ID {
+        if addresses.is_empty() || id.len() > LONGEST_ID {
             return Err("an introduction needs an address, and an id of up to 64 bytes".into());
         }
         let (sender, mut failures) =
             (sender.clone().with_ack_timeout(GREETING_TIMEOUT), Vec::new());
-        let greeting = control::encode(&Greeting { id: &node.id });
+        let greeting = control::encode(&Greeting { id });
         let greet = |&address| (address, sender.send_message_reliably(address, greeting.clone()));
-        for (address, answer) in
-            Vec::from_iter(node.addresses.iter().take(MOST_ADDRESSES).map(greet))
-        {
+        for (address, answer) in Vec::from_iter(addresses.iter().take(MOST_ADDRESSES).map(greet)) {
             match answer.wait().map(control::decode) {
                 Ok(Ok(true)) => {
                     let mut by_id = self.0.lock();
                     by_id.retain(|_, known| *known != address && listed.contains(known));
-                    by_id.insert(node.id, address);
+                    by_id.insert(id.into(), address);
                     return Ok(address);
                 }
                 Ok(_) => failures.push(format!("another node answers at {address}")),

@@ -1,122 +1,148 @@
-//! The master's tables. The time is passed in.
+//! The master as a state machine. The time is passed in.
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use log::{info, warn};
 use slab::Slab;
-use smallvec::SmallVec;
 
-use super::{BlockReport, Location, Order};
-use crate::block::{BlockId, BlockSelector, BlockStatus, BlockTable};
+use super::copies::{Copies, Holder};
+use super::facts::{Born, Fact, MasterStats, News, NoticeBody, Removed, Standing};
+use super::removals::{Removal, Removals};
+use super::{BlockReport, Location, MasterError, Order};
+use crate::block::{BlockId, BlockSelector};
 use crate::net::ConnectionManagerId;
 
-const ORDERS_PER_ANSWER: usize = 16_384;
-const REPAIR_ATTEMPTS: u8 = 6;
+const ORDERS_PER_ANSWER: usize = 4096;
+/// The wait between two repairs of a block starts at the node timeout, and doubles this often.
+const MOST_DOUBLINGS: u8 = 4;
 
-pub(super) struct Directory {
+pub(crate) struct Directory {
     node_timeout: Duration,
     nodes: Slab<Node>,
     index_of: HashMap<ConnectionManagerId, usize>,
+    copies: Copies,
+    removals: Removals,
+    /// The time of the last call, and its stamp.
+    now: Instant,
+    stamp: u64,
+    first_stamp: u64,
+    /// How long the master has been running. Nodes cannot be blamed for silence while it was not.
+    awake: Duration,
     /// No node expires before this.
-    next_expiry: Option<Instant>,
-    blocks: BlockTable<Block>,
-    /// When to see whether a block still lacks copies. An entry counts only if the block's
-    /// `check` is that time.
-    checks: BinaryHeap<Reverse<(Instant, BlockId)>>,
-    /// Blocks that lack copies and are on every node there is.
-    waiting_for_nodes: HashSet<BlockId>,
+    next_expiry: Duration,
+    /// Until then, a node of an earlier master may have yet to register.
+    warm_at: Duration,
+    nodes_lost: u64,
 }
 
 struct Node {
     id: ConnectionManagerId,
-    last_seen: Instant,
-    blocks: usize,
+    last_seen: Duration,
     orders: VecDeque<Order>,
+    standing: Standing,
+    /// Present if it knows of removals and notices. A node of the first release does not.
+    member: Option<Member>,
+    may_hold_blocks: bool,
+    has_reported: bool,
+    /// Of its latest report. One with a lower number was given up on, and is out of date.
+    serial: u64,
 }
 
-#[derive(Default)]
-struct Block {
-    holders: SmallVec<[(usize, BlockStatus); 1]>,
-    replication: u8,
-    repairs_ordered: u8,
-    check: Option<Instant>,
+struct Member {
+    id: String,
+    heard_before_joining: u64,
+    floor: u64,
 }
 
-impl Block {
-    fn lacks_copies(&self) -> bool {
-        self.holders.len() < self.replication.into()
+impl Node {
+    /// Once it has applied its floor, a copy that is older has come from a peer that missed nothing.
+    fn floor_in_force(&self) -> u64 {
+        self.member
+            .as_ref()
+            .map(|member| member.floor)
+            .filter(|&floor| floor > self.standing.floor)
+            .unwrap_or(0)
     }
 }
 
 impl Directory {
-    pub fn new(node_timeout: Duration) -> Self {
+    /// `stamp` should be the time since 1970, so that it goes on from an earlier master's.
+    pub fn new(node_timeout: Duration, now: Instant, stamp: u64) -> Self {
+        let (nodes, index_of, copies, removals, awake, next_expiry, warm_at) = Default::default();
+        let node_timeout = node_timeout.min(Duration::from_secs(365 * 24 * 3600));
         Self {
-            node_timeout: node_timeout.min(Duration::from_secs(365 * 24 * 3600)),
-            nodes: Slab::new(),
-            index_of: HashMap::default(),
-            next_expiry: None,
-            blocks: BlockTable::default(),
-            checks: BinaryHeap::new(),
-            waiting_for_nodes: HashSet::default(),
+            node_timeout,
+            nodes,
+            index_of,
+            copies,
+            removals,
+            now,
+            stamp,
+            first_stamp: stamp,
+            awake,
+            next_expiry,
+            warm_at,
+            nodes_lost: 0,
         }
     }
 
-    /// Drops the nodes that have gone quiet, and orders the repairs that are due.
+    /// Call this before each other call. It drops the nodes that have gone quiet, and orders the repairs that are due.
     pub fn advance(&mut self, now: Instant) {
-        if self.next_expiry.is_some_and(|expiry| expiry <= now) {
-            let quiet =
-                self.nodes.iter().filter(|(_, node)| node.last_seen + self.node_timeout <= now);
-            for id in quiet.map(|(_, node)| node.id).collect::<Vec<_>>() {
+        // Whole microseconds, so that the stamps lose no time however often this is called.
+        let passed =
+            Duration::from_micros(now.saturating_duration_since(self.now).as_micros() as u64);
+        self.now += passed;
+        self.stamp = self.stamp.saturating_add(passed.as_micros() as u64);
+        // Heartbeats come far more often, so a longer gap means that the master itself was stopped.
+        self.awake += passed.min(self.node_timeout / 3);
+        if self.next_expiry <= self.awake {
+            let expiry = |node: &Node| node.last_seen + self.node_timeout;
+            let quiet = Vec::from_iter(
+                self.nodes
+                    .iter()
+                    .filter(|(_, node)| expiry(node) <= self.awake)
+                    .map(|(_, node)| node.id),
+            );
+            let expiries =
+                self.nodes.iter().map(|(_, node)| expiry(node)).filter(|&at| at > self.awake);
+            self.next_expiry = expiries.min().unwrap_or(self.awake + self.node_timeout);
+            for id in quiet {
                 warn!("node {id} is lost: no heartbeat for {:?}", self.node_timeout);
-                self.unregister(id, now);
+                self.nodes_lost += 1;
+                self.unregister(id);
             }
-            self.next_expiry =
-                self.nodes.iter().map(|(_, node)| node.last_seen + self.node_timeout).min();
         }
-        while self.checks.peek().is_some_and(|Reverse((due, _))| *due <= now)
-            && let Some(Reverse((due, id))) = self.checks.pop()
-        {
-            self.check_copies(id, due, now);
-        }
+        self.order_repairs();
     }
 
-    pub fn register(&mut self, id: ConnectionManagerId, now: Instant) {
-        self.unregister(id, now);
+    pub fn register(&mut self, id: ConnectionManagerId) {
+        // A node that registers afresh is about to list the same blocks again.
+        let has_listed_all =
+            self.index_of.get(&id).is_none_or(|&index| !self.nodes[index].may_hold_blocks);
+        self.unregister(id);
         info!("node {id} has registered");
-        let index =
-            self.nodes.insert(Node { id, last_seen: now, blocks: 0, orders: VecDeque::new() });
-        self.index_of.insert(id, index);
-        self.next_expiry.get_or_insert(now + self.node_timeout);
-        for id in std::mem::take(&mut self.waiting_for_nodes) {
-            self.schedule_check(id, now);
-        }
+        let standing = Standing { has_listed_all, ..Standing::default() };
+        let node = Node {
+            id,
+            last_seen: self.awake,
+            orders: VecDeque::new(),
+            standing,
+            member: None,
+            may_hold_blocks: !has_listed_all,
+            serial: 0,
+            has_reported: false,
+        };
+        self.index_of.insert(id, self.nodes.insert(node));
+        self.copies.check_all_lacking(self.now);
     }
 
-    pub fn unregister(&mut self, id: ConnectionManagerId, now: Instant) {
-        let Some(index) = self.index_of.remove(&id) else { return };
-        if self.nodes.remove(index).blocks == 0 {
-            return;
-        }
-        let (mut weakened, mut lost) = (Vec::new(), Vec::new());
-        for (id, block) in self.blocks.iter_mut() {
-            let before = block.holders.len();
-            block.holders.retain(|(holder, _)| *holder != index);
-            if block.holders.is_empty() {
-                lost.push(id.clone());
-            } else if block.holders.len() < before && block.lacks_copies() {
-                block.repairs_ordered = 0;
-                weakened.push(id.clone());
-            }
-        }
-        for id in lost {
-            self.blocks.remove(&id);
-            self.waiting_for_nodes.remove(&id);
-        }
-        for id in weakened {
-            self.schedule_check(id, now);
+    pub fn unregister(&mut self, id: ConnectionManagerId) {
+        if let Some(index) = self.index_of.remove(&id)
+            && self.nodes.remove(index).may_hold_blocks
+        {
+            self.copies.apply(&Removal::of_all_before(u64::MAX), |node| node == index, self.now);
         }
     }
 
@@ -124,31 +150,46 @@ impl Directory {
         &mut self,
         id: ConnectionManagerId,
         reports: &[BlockReport],
-        now: Instant,
-    ) -> Option<Vec<Order>> {
-        let index = *self.index_of.get(&id)?;
-        for report in reports {
-            if report.status.is_stored() {
-                self.add_copy(index, report, now);
-            } else {
-                self.drop_copy(index, &report.id);
+    ) -> Result<Option<Vec<Order>>, MasterError> {
+        let answer = match reports.first().and_then(|report| report.fact.as_deref()) {
+            Some(Fact::Remove(blocks)) => NoticeBody::Removed(self.remove(blocks)?),
+            Some(Fact::Census) => NoticeBody::Census(self.stats()),
+            Some(Fact::Serving) => {
+                self.warm_at = self.awake + self.node_timeout;
+                NoticeBody::Census(self.stats())
             }
+            _ => {
+                return Ok(self
+                    .index_of
+                    .get(&id)
+                    .copied()
+                    .and_then(|index| self.take_reports(index, reports)));
+            }
+        };
+        Ok(Some(vec![Order::notice(answer)]))
+    }
+
+    pub fn locations(&self, ids: &[BlockId]) -> Result<Vec<Vec<Location>>, MasterError> {
+        let locate = |&Holder { node, status, .. }: &Holder| {
+            let Node { id, standing, .. } = &self.nodes[node];
+            Location { node: *id, status, is_leaving: standing.is_leaving }
+        };
+        let holders = |id| self.copies.get(id).into_iter().flat_map(|block| &block.holders);
+        let known = Vec::from_iter(ids.iter().map(|id| Vec::from_iter(holders(id).map(locate))));
+        if known.iter().any(Vec::is_empty) && !self.is_complete() {
+            return Err(MasterError::Incomplete { known });
         }
-        let node = &mut self.nodes[index];
-        node.last_seen = now;
-        Some(node.orders.drain(..node.orders.len().min(ORDERS_PER_ANSWER)).collect())
+        Ok(known)
     }
 
-    pub fn locations(&self, id: &BlockId) -> Vec<Location> {
-        let holders = self.blocks.get(id).into_iter().flat_map(|block| &block.holders);
-        holders.map(|&(index, status)| Location { node: self.nodes[index].id, status }).collect()
-    }
-
-    pub fn holders(&self, selector: &BlockSelector) -> Vec<ConnectionManagerId> {
-        let selected = self.blocks.select(selector);
-        let indices: HashSet<_> =
-            selected.flat_map(|(_, block)| &block.holders).map(|&(index, _)| index).collect();
-        indices.into_iter().map(|index| self.nodes[index].id).collect()
+    pub fn holders(
+        &self,
+        selector: &BlockSelector,
+    ) -> Result<Vec<ConnectionManagerId>, MasterError> {
+        self.require_complete()?;
+        let indices =
+            self.copies.select(selector).flat_map(|block| &block.holders).map(|holder| holder.node);
+        Ok(distinct(indices).map(|index| self.nodes[index].id).collect())
     }
 
     pub fn nodes(&self) -> Vec<ConnectionManagerId> {
@@ -157,86 +198,214 @@ impl Directory {
         nodes
     }
 
-    fn add_copy(&mut self, index: usize, report: &BlockReport, now: Instant) {
-        let block = self.blocks.get_or_insert_with(&report.id, Block::default);
-        let known = block.holders.iter_mut().find(|(holder, _)| *holder == index);
-        let is_new = known.is_none();
-        if let Some((_, status)) = known {
-            *status = report.status;
-        } else {
-            block.holders.push((index, report.status));
-            self.nodes[index].blocks += 1;
-        }
-        // Replicas arrive with factor 1, and whoever does not know better is told.
-        let is_raised = report.replication > block.replication;
-        block.replication = block.replication.max(report.replication);
-        let is_behind = |holder| {
-            if holder == index {
-                is_new && report.replication < block.replication
-            } else {
-                is_raised
-            }
-        };
-        for &(holder, _) in block.holders.iter().filter(|&&(holder, _)| is_behind(holder)) {
-            self.nodes[holder]
-                .orders
-                .push_back(Order::remember(report.id.clone(), block.replication));
-        }
-        // The other copies are usually about to be reported, so give them time.
-        if (is_new || is_raised) && block.lacks_copies() && block.check.is_none() {
-            self.schedule_check(report.id.clone(), now + self.node_timeout);
+    fn stats(&self) -> MasterStats {
+        let (copies, blocks_lacking_copies) = self.copies.counts();
+        MasterStats {
+            nodes: self.nodes.len() as u64,
+            leaving_nodes: self.nodes.iter().filter(|(_, node)| node.standing.is_leaving).count()
+                as u64,
+            copies,
+            blocks_lacking_copies,
+            nodes_lost: self.nodes_lost,
+            is_complete: self.is_complete(),
         }
     }
 
-    /// A copy that was evicted or removed is not replaced: that would undo the node's own choice.
-    fn drop_copy(&mut self, index: usize, id: &BlockId) {
-        let Some(block) = self.blocks.get_mut(id) else { return };
-        let Some(position) = block.holders.iter().position(|&(holder, _)| holder == index) else {
-            return;
-        };
-        block.holders.swap_remove(position);
-        block.check = None;
-        self.waiting_for_nodes.remove(id);
-        self.nodes[index].blocks -= 1;
-        if block.holders.is_empty() {
-            self.blocks.remove(id);
-        }
+    fn is_complete(&self) -> bool {
+        self.warm_at <= self.awake
+            && self.nodes.iter().all(|(_, node)| node.standing.has_listed_all)
     }
 
-    fn schedule_check(&mut self, id: BlockId, due: Instant) {
-        if let Some(block) = self.blocks.get_mut(&id) {
-            block.check = Some(due);
-            self.checks.push(Reverse((due, id)));
-        }
+    fn require_complete(&self) -> Result<(), MasterError> {
+        if self.is_complete() { Ok(()) } else { Err(MasterError::Incomplete { known: Vec::new() }) }
     }
 
-    fn check_copies(&mut self, id: BlockId, due: Instant, now: Instant) {
-        let Some(block) = self.blocks.get_mut(&id) else { return };
-        if block.check.take_if(|check| *check == due).is_none() || !block.lacks_copies() {
-            return;
+    fn remove(&mut self, blocks: &BlockSelector) -> Result<Removed, MasterError> {
+        self.require_complete()?;
+        // It is later than every copy that is listed, and no later than any put to come.
+        self.stamp = self.stamp.saturating_add(1);
+        let removal = Removal { blocks: blocks.clone(), stamp: self.stamp };
+        let mut holders = self.remember(&removal);
+        let copies = holders.len();
+        // Some node must know of it before the caller does, in case the master stops right then.
+        if !holders.iter().any(|&index| self.nodes[index].member.is_some()) {
+            let members = self.nodes.iter().filter(|(_, node)| node.member.is_some());
+            holders.extend(members.max_by_key(|(_, node)| node.last_seen).map(|(index, _)| index));
         }
-        if block.holders.len() >= self.nodes.len() {
-            self.waiting_for_nodes.insert(id);
-        } else if block.repairs_ordered >= REPAIR_ATTEMPTS {
-            warn!(
-                "block {id} stays at {} of {} copies: no node takes it",
-                block.holders.len(),
-                block.replication
+        let nodes = distinct(holders).map(|index| self.nodes[index].id).collect();
+        Ok(Removed {
+            copies,
+            nodes,
+            are_all_members: self.nodes.iter().all(|(_, node)| node.member.is_some()),
+        })
+    }
+
+    /// Returns the node of each copy that it has unlisted.
+    fn remember(&mut self, removal: &Removal) -> Vec<usize> {
+        if !self.removals.insert(removal) {
+            return Vec::new();
+        }
+        self.stamp = self.stamp.max(removal.stamp);
+        if self.removals.is_over_limit() {
+            let members = self.nodes.iter().filter(|(_, node)| node.member.is_some());
+            self.removals.forget_excess(
+                members.map(|(_, node)| node.standing.position).min().unwrap_or(u64::MAX),
             );
-        } else {
-            let (holder, _) =
-                block.holders[usize::from(block.repairs_ordered) % block.holders.len()];
-            self.nodes[holder].orders.push_back(Order::repair(id.clone(), block.replication));
-            let again = now + self.node_timeout * (1 << block.repairs_ordered);
-            block.repairs_ordered += 1;
-            self.schedule_check(id, again);
+        }
+        self.copies.apply(removal, |_| true, self.now)
+    }
+
+    fn take_reports(&mut self, index: usize, reports: &[BlockReport]) -> Option<Vec<Order>> {
+        let node = &mut self.nodes[index];
+        if let Some(BlockReport { serial: Some(serial), fact, .. }) = reports.first() {
+            let is_joining = matches!(fact.as_deref(), Some(Fact::Joining { .. }));
+            if node.member.is_none() && !is_joining {
+                return None;
+            } else if !is_joining && *serial < node.serial {
+                return Some(Vec::new());
+            }
+            node.serial = *serial;
+        }
+        node.last_seen = self.awake;
+        // A node that knows no facts lists its blocks in its first report. An empty one may instead be a
+        // member's heartbeat, if a registration that it had given up on has arrived late.
+        let is_listing = std::mem::replace(&mut node.has_reported, true) || !reports.is_empty();
+        node.standing.has_listed_all |= node.member.is_none() && is_listing;
+        for fact in reports.iter().filter_map(|report| report.fact.as_deref()) {
+            match fact {
+                Fact::Joining { id, heard, horizon } => self.admit(index, id, *heard, *horizon),
+                Fact::Remembered(removal) => _ = self.remember(removal),
+                Fact::Standing(standing) => self.nodes[index].standing = *standing,
+                Fact::Remove(_) | Fact::Census | Fact::Serving => {}
+            }
+        }
+        let blocks = reports.iter().filter(|report| report.fact.is_none());
+        let stale = blocks.filter_map(|report| self.take_block(index, report)).collect();
+
+        let node = &mut self.nodes[index];
+        let mut orders =
+            Vec::from_iter(node.orders.drain(..node.orders.len().min(ORDERS_PER_ANSWER)));
+        if node.member.is_some() {
+            let floor = node.floor_in_force();
+            let unheard = self.removals.since(node.standing.position);
+            let has_more = unheard.len() > ORDERS_PER_ANSWER || !node.orders.is_empty();
+            let (positions, removals): (Vec<_>, _) = unheard
+                .take(ORDERS_PER_ANSWER)
+                .map(|(after, removal)| (after, removal.clone()))
+                .unzip();
+            let position = positions.last().copied().unwrap_or(node.standing.position);
+            let (now, horizon) = (self.stamp, self.removals.horizon());
+            orders.push(Order::notice(NoticeBody::News(News {
+                now,
+                horizon,
+                floor,
+                removals,
+                position,
+                has_more,
+                stale,
+            })));
+        }
+        Some(orders)
+    }
+
+    fn admit(&mut self, index: usize, id: &str, heard: Born, horizon: u64) {
+        let is_same = |(other, node): &(usize, &Node)| {
+            *other != index && node.member.as_ref().is_some_and(|member| member.id == id)
+        };
+        if let Some(former_address) = self.nodes.iter().find(is_same).map(|(_, node)| node.id) {
+            self.unregister(former_address);
+        }
+        let heard = heard.stamp(self.stamp);
+        self.stamp = self.stamp.max(heard);
+        self.removals.raise_horizon(horizon);
+        self.nodes[index].member =
+            Some(Member { id: id.into(), heard_before_joining: heard, floor: 0 });
+        // Those that joined before have had all that this master has known, but not what was forgotten under an earlier one.
+        let never_told = if heard.max(horizon) < self.first_stamp { horizon } else { 0 };
+        for (other, node) in &mut self.nodes {
+            let floor = if other == index { self.removals.horizon() } else { never_told };
+            if let Some(member) = &mut node.member
+                && member.heard_before_joining.max(member.floor) < floor
+            {
+                warn!(
+                    "node {} has missed removals that are no longer remembered, so its older blocks are dropped",
+                    node.id
+                );
+                member.floor = floor;
+                self.copies.apply(&Removal::of_all_before(floor), |node| node == other, self.now);
+            }
         }
     }
+
+    /// Returns a removal of the copy, if it is stale.
+    fn take_block(&mut self, index: usize, report: &BlockReport) -> Option<Removal> {
+        let (id, node) = (&report.id, &mut self.nodes[index]);
+        if !report.status.is_stored() {
+            if self.copies.remove(id, index, report.is_lost, self.now) && report.is_lost {
+                warn!("node {} has lost its copy of block {id}", node.id);
+            }
+            return None;
+        }
+        let born = report.born.map_or(self.stamp, |born| born.stamp(self.stamp).min(self.stamp));
+        let stamp = self.removals.latest_of(id).max(node.floor_in_force());
+        if born < stamp {
+            self.copies.remove(id, index, true, self.now);
+            return Some(Removal { blocks: id.into(), stamp });
+        }
+        node.may_hold_blocks = true;
+        // The other copies are usually about to be reported, so give them time.
+        let (copy, check) =
+            (Holder { node: index, status: report.status, born }, self.now + self.node_timeout);
+        let (behind, replication) = self.copies.add(id, copy, report.replication, check);
+        for holder in behind {
+            self.nodes[holder].orders.push_back(Order::remember(id.clone(), replication));
+        }
+        None
+    }
+
+    fn order_repairs(&mut self) {
+        while let Some((id, block)) = self.copies.poll_lacking(self.now) {
+            // It is on every node there is, so only a new one can help.
+            if block.holders.len() >= self.nodes.len() {
+                continue;
+            }
+            // While the holder that was asked last is at work, asking another would send the block twice.
+            let holder = |turn: u8| block.holders[usize::from(turn) % block.holders.len()].node;
+            if block.is_repair_ordered
+                && !self.nodes[holder(block.failed_repairs)].standing.is_copying
+            {
+                block.failed_repairs =
+                    block.failed_repairs.checked_add(1).unwrap_or(MOST_DOUBLINGS + 1);
+                if block.failed_repairs == MOST_DOUBLINGS {
+                    warn!(
+                        "block {id} is on {} of {} nodes: no other takes it for now",
+                        block.holders.len(),
+                        block.wanted()
+                    );
+                }
+            }
+            self.nodes[holder(block.failed_repairs)]
+                .orders
+                .push_back(Order::repair(id.clone(), block.wanted()));
+            block.is_repair_ordered = true;
+            let again = self.now
+                + self.node_timeout.max(Duration::from_millis(1))
+                    * (1 << block.failed_repairs.min(MOST_DOUBLINGS));
+            self.copies.check_at(&id, again);
+        }
+    }
+}
+
+fn distinct(indices: impl IntoIterator<Item = usize>) -> impl Iterator<Item = usize> {
+    let mut seen = std::collections::BTreeSet::new();
+    seen.extend(indices);
+    seen.into_iter()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::block::BlockStatus;
 
     const TIMEOUT: Duration = Duration::from_secs(10);
     const HELD: BlockStatus = BlockStatus { memory: Some(1), off_heap: None, disk: None };
@@ -257,8 +426,9 @@ mod tests {
     impl Cluster {
         /// Node 1 was put the block with factor 2, and node 2 has the replica.
         fn with_two_copies(nodes: u16) -> Self {
-            let mut cluster = Self { directory: Directory::new(TIMEOUT), now: Instant::now() };
-            (1..=nodes).for_each(|number| cluster.directory.register(node(number), cluster.now));
+            let now = Instant::now();
+            let mut cluster = Self { directory: Directory::new(TIMEOUT, now, 0), now };
+            (1..=nodes).for_each(|number| cluster.directory.register(node(number)));
             assert_eq!(cluster.report(1, HELD, 2), []);
             assert_eq!(cluster.report(2, HELD, 1), [Order::Remember { id: id(), replication: 2 }]);
             cluster
@@ -266,7 +436,8 @@ mod tests {
 
         fn report(&mut self, number: u16, status: BlockStatus, replication: u8) -> Vec<Order> {
             self.directory
-                .report(node(number), &[BlockReport::new(id(), status, replication)], self.now)
+                .report(node(number), &[BlockReport::new(id(), status, replication)])
+                .unwrap()
                 .unwrap()
         }
 
@@ -277,7 +448,7 @@ mod tests {
                 self.now += Duration::from_secs(1);
                 self.directory.advance(self.now);
                 for &number in alive {
-                    let answer = self.directory.report(node(number), &[], self.now).unwrap();
+                    let answer = self.directory.report(node(number), &[]).unwrap().unwrap();
                     orders.extend(answer.into_iter().map(|order| (number, order)));
                 }
             }
@@ -291,7 +462,7 @@ mod tests {
         assert_eq!(cluster.pass(9, &[2, 3]), []);
         assert_eq!(cluster.pass(1, &[2, 3]), [(2, Order::Repair { id: id(), replication: 2 })]);
         assert_eq!(cluster.directory.nodes(), [node(2), node(3)]);
-        assert_eq!(cluster.directory.report(node(1), &[], cluster.now), None);
+        assert_eq!(cluster.directory.report(node(1), &[]).unwrap(), None);
         cluster.report(3, HELD, 1);
         assert_eq!(cluster.pass(100, &[2, 3]), []);
     }
@@ -300,14 +471,23 @@ mod tests {
     fn a_repair_waits_for_a_node_that_can_take_the_copy() {
         let mut cluster = Cluster::with_two_copies(2);
         assert_eq!(cluster.pass(100, &[2]), []);
-        cluster.directory.register(node(3), cluster.now);
+        cluster.directory.register(node(3));
         assert_eq!(cluster.pass(1, &[2, 3]), [(2, Order::Repair { id: id(), replication: 2 })]);
     }
 
     #[test]
-    fn a_repair_that_never_succeeds_is_ordered_a_bounded_number_of_times() {
+    fn a_repair_that_keeps_failing_is_ordered_ever_more_rarely_and_at_once_when_a_node_joins() {
         let mut cluster = Cluster::with_two_copies(3);
-        assert_eq!(cluster.pass(2000, &[2, 3]).len(), usize::from(REPAIR_ATTEMPTS));
+        assert_eq!(cluster.pass(1990, &[2, 3]).len(), 4 + (1990 - 160) / 160 + 1);
+        cluster.directory.register(node(4));
+        assert_eq!(cluster.pass(1, &[2, 3, 4]), [(2, Order::repair(id(), 2))]);
+    }
+
+    #[test]
+    fn a_master_that_was_stopped_blames_no_node_for_that_time() {
+        let mut cluster = Cluster::with_two_copies(3);
+        cluster.now += TIMEOUT * 100;
+        assert_eq!(cluster.pass(5, &[1, 2, 3]), []);
     }
 
     #[test]
@@ -316,6 +496,6 @@ mod tests {
         cluster.report(1, BlockStatus::default(), 1);
         assert_eq!(cluster.pass(100, &[1, 2, 3]), []);
         cluster.report(2, BlockStatus::default(), 1);
-        assert!(cluster.directory.blocks.get(&id()).is_none());
+        assert!(cluster.directory.copies.get(&id()).is_none());
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::{error, fmt};
 
+use super::Location;
 use crate::net::{ConnectionManagerId, NetError};
 use crate::wire::control::ControlError;
 
@@ -16,6 +17,10 @@ pub enum MasterError {
     /// Something else listens at its address.
     #[non_exhaustive]
     NotAMaster { peer: ConnectionManagerId, cause: ControlError },
+    /// It cannot say yet that a block is nowhere, since it has just started or a node is still
+    /// listing its blocks. `known` has what it can say of each block that was asked about.
+    #[non_exhaustive]
+    Incomplete { known: Vec<Vec<Location>> },
     /// A failure of an engine's own master.
     Other(Arc<dyn error::Error + Send + Sync>),
 }
@@ -27,6 +32,7 @@ impl fmt::Display for MasterError {
             Self::NotAMaster { peer, cause } => {
                 write!(f, "{peer} does not answer as a blockwire master: {cause}")
             }
+            Self::Incomplete { .. } => write!(f, "the master has not heard from all its nodes yet"),
             Self::Other(cause) => write!(f, "the master failed: {cause}"),
         }
     }
@@ -38,6 +44,7 @@ impl error::Error for MasterError {
         match self {
             Self::Net(cause) => Some(cause),
             Self::NotAMaster { cause, .. } => Some(cause),
+            Self::Incomplete { .. } => None,
             Self::Other(cause) => Some(&**cause),
         }
     }

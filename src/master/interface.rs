@@ -10,7 +10,8 @@ use crate::net::ConnectionManagerId;
 ///
 /// Its methods may block. A [`BlockManager`](crate::BlockManager) calls them on threads of its own,
 /// and on those of its callers. The easy way to your own is to wrap a [`LocalMaster`](super::LocalMaster), and to look at
-/// the calls that you care about as you pass them on.
+/// the calls that you care about as you pass them on. One that is written from scratch must itself
+/// keep the promises that `docs/cluster.md` marks as the master's.
 ///
 /// ```
 /// use std::sync::{Arc, mpsc};

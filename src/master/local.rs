@@ -1,7 +1,7 @@
 //! The master, in this process.
 
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -36,15 +36,15 @@ impl LocalMaster {
 
     /// A master that counts a node as lost after `node_timeout` without a heartbeat.
     pub fn new(node_timeout: Duration) -> Self {
-        Self { directory: Mutex::new(Directory::new(node_timeout)) }
+        let stamp = UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
+        Self { directory: Mutex::new(Directory::new(node_timeout, Instant::now(), stamp)) }
     }
 
     /// Time passes only when somebody asks, so the master needs no thread.
-    fn directory(&self) -> (MutexGuard<'_, Directory>, Instant) {
+    fn directory(&self) -> MutexGuard<'_, Directory> {
         let mut directory = self.directory.lock();
-        let now = Instant::now();
-        directory.advance(now);
-        (directory, now)
+        directory.advance(Instant::now());
+        directory
     }
 }
 
@@ -56,14 +56,12 @@ impl Default for LocalMaster {
 
 impl BlockManagerMaster for LocalMaster {
     fn register(&self, node: ConnectionManagerId) -> Result<ConnectionManagerId, MasterError> {
-        let (mut directory, now) = self.directory();
-        directory.register(node, now);
+        self.directory().register(node);
         Ok(node)
     }
 
     fn unregister(&self, node: ConnectionManagerId) -> Result<(), MasterError> {
-        let (mut directory, now) = self.directory();
-        directory.unregister(node, now);
+        self.directory().unregister(node);
         Ok(())
     }
 
@@ -72,21 +70,19 @@ impl BlockManagerMaster for LocalMaster {
         node: ConnectionManagerId,
         blocks: &[BlockReport],
     ) -> Result<Option<Vec<Order>>, MasterError> {
-        let (mut directory, now) = self.directory();
-        Ok(directory.report(node, blocks, now))
+        self.directory().report(node, blocks)
     }
 
     fn locations(&self, blocks: &[BlockId]) -> Result<Vec<Vec<Location>>, MasterError> {
-        let (directory, _) = self.directory();
-        Ok(blocks.iter().map(|id| directory.locations(id)).collect())
+        self.directory().locations(blocks)
     }
 
     fn holders(&self, blocks: &BlockSelector) -> Result<Vec<ConnectionManagerId>, MasterError> {
-        Ok(self.directory().0.holders(blocks))
+        self.directory().holders(blocks)
     }
 
     fn nodes(&self) -> Result<Vec<ConnectionManagerId>, MasterError> {
-        Ok(self.directory().0.nodes())
+        Ok(self.directory().nodes())
     }
 }
 

@@ -4,18 +4,33 @@
 //! has forgotten. It never dials a node: its orders ride on the answers to their reports.
 
 mod advertised;
+mod copies;
 mod directory;
 mod error;
+mod facts;
 mod interface;
 mod local;
 mod protocol;
+mod questions;
 mod remote;
+mod removals;
 mod report;
 mod server;
 
+#[cfg(test)]
+pub(crate) use directory::Directory;
 pub use error::MasterError;
+pub(crate) use facts::{Born, Fact, News, NoticeBody, Standing};
+pub use facts::{MasterStats, Notice};
 pub use interface::BlockManagerMaster;
 pub use local::LocalMaster;
+pub(crate) use protocol::BLOCKS_PER_CALL;
+pub use questions::stats_of;
+pub(crate) use questions::{ASK_AGAIN_AFTER, PATIENCE_FOR_NODES, once_complete, tell};
 pub use remote::RemoteMaster;
+#[cfg(test)]
+pub(crate) use remote::seen_from_afar;
+pub(crate) use removals::{Removal, Removals};
+pub(crate) use report::nameless_block;
 pub use report::{BlockReport, Location, Order};
 pub use server::MasterServer;

@@ -2,14 +2,17 @@
 
 use std::borrow::Cow;
 
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::BlockReport;
 use crate::block::{BlockId, BlockSelector};
 use crate::net::ConnectionManagerId;
+use crate::wire::{control, decode_records};
 
 /// The blocks in one call. Longer lists are split.
-pub(super) const BLOCKS_PER_CALL: usize = 2048;
+pub(crate) const BLOCKS_PER_CALL: usize = 2048;
 /// Room for that many of the longest names, with every character escaped.
 pub(super) const LARGEST_CALL: usize = 16 << 20;
 
@@ -26,13 +29,27 @@ pub(super) enum Call<'a> {
     Nodes,
 }
 
-/// The second record of each call from a node that advertises an address.
+/// The second record of each call, except from the first release.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Introduction {
-    pub id: String,
+    /// The id of a node that advertises an address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
     /// Only when it registers.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<ConnectionManagerId>,
+}
+
+/// The second record of an answer that is all that the master can say so far.
+pub(super) const INCOMPLETE: &str = "incomplete";
+
+/// What follows the call or the answer in `body`.
+pub(super) fn second_message<T: DeserializeOwned>(body: &Bytes) -> Option<T> {
+    let second = decode_records(body.clone())
+        .flatten()
+        .nth(1)
+        .filter(|record| record.kind == control::KIND)?;
+    serde_json::from_slice(&second.data).ok()
 }
 
 /// What the master asks at an advertised address. A node answers whether the id is its own.

@@ -8,7 +8,9 @@ use log::warn;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
-use super::protocol::{BLOCKS_PER_CALL, Call, Introduction};
+use super::facts::NoticeBody;
+use super::protocol::{BLOCKS_PER_CALL, Call, INCOMPLETE, Introduction, second_message};
+use super::questions::once_complete;
 use super::{BlockManagerMaster, BlockReport, Location, MasterError, Order};
 use crate::block::{BlockId, BlockSelector};
 use crate::net::{Address, Body, ConnectionManagerId, MessageSender, NetError};
@@ -35,6 +37,7 @@ pub struct RemoteMaster {
     address: Address,
     /// Where its address led, until a call there fails.
     peer: Arc<Mutex<Option<ConnectionManagerId>>>,
+    waits_for_nodes: bool,
 }
 
 impl RemoteMaster {
@@ -45,27 +48,45 @@ impl RemoteMaster {
 
     /// The master at `address`, which is looked up for the first call, and again after each failure.
     pub fn named(sender: MessageSender, address: Address) -> Self {
-        Self { sender, address, peer: Arc::default() }
+        Self { sender, address, peer: Arc::default(), waits_for_nodes: true }
     }
 
-    fn call<T: DeserializeOwned>(&self, call: Call<'_>) -> Result<T, MasterError> {
-        self.call_checked(call, &[], |_| Ok(()))
+    /// The same, which fails with [`MasterError::Incomplete`] at once, rather than after half a minute.
+    pub(crate) fn without_waiting(self) -> Self {
+        Self { waits_for_nodes: false, ..self }
     }
 
-    fn call_checked<T: DeserializeOwned>(
+    /// Returns the answer, and where the master was found.
+    fn call<T: DeserializeOwned>(
         &self,
         call: Call<'_>,
         advertised: &[ConnectionManagerId],
-        check: impl FnOnce(&T) -> Result<(), ControlError>,
-    ) -> Result<T, MasterError> {
-        let mut body = Body::from(control::encode(&call));
-        if self.sender.config().advertise.is_some() {
-            let id = self.sender.node_id().to_owned();
-            body.append(control::encode(&Introduction { id, addresses: advertised.to_vec() }));
-        }
-        let (peer, ack) = self.send(body).map_err(MasterError::Net)?;
-        let answer = control::decode(ack).and_then(|answer| check(&answer).map(|()| answer));
-        answer.map_err(|cause| MasterError::NotAMaster { peer, cause })
+    ) -> Result<(T, ConnectionManagerId), MasterError> {
+        let id = self.sender.config().advertise.as_ref().map(|_| self.sender.node_id().to_owned());
+        let records = [
+            control::encode(&call),
+            control::encode(&Introduction { id, addresses: advertised.to_vec() }),
+        ];
+        let ask = || {
+            let mut body = Body::from(records[0].clone());
+            body.append(records[1].clone());
+            let (peer, ack) = self.send(body).map_err(MasterError::Net)?;
+            if second_message::<String>(&ack).as_deref() == Some(INCOMPLETE) {
+                return Err(MasterError::Incomplete {
+                    known: located_from(control::decode(ack).unwrap_or_default(), peer),
+                });
+            }
+            Ok((
+                control::decode(ack).map_err(|cause| MasterError::NotAMaster { peer, cause })?,
+                peer,
+            ))
+        };
+        if self.waits_for_nodes { once_complete(ask) } else { ask() }
+    }
+
+    fn call_for_nodes(&self, call: Call<'_>) -> Result<Vec<ConnectionManagerId>, MasterError> {
+        let (nodes, peer) = self.call::<Vec<_>>(call, &[])?;
+        Ok(nodes.into_iter().map(|node| seen_from_afar(node, peer)).collect())
     }
 
     fn send(&self, body: Body) -> Result<(ConnectionManagerId, Bytes), NetError> {
@@ -80,21 +101,42 @@ impl RemoteMaster {
     }
 }
 
+/// A node that the master lists on loopback is on the master's host, and is reached where that is.
+pub(crate) fn seen_from_afar(
+    node: ConnectionManagerId,
+    master: ConnectionManagerId,
+) -> ConnectionManagerId {
+    let mut there = master.addr();
+    there.set_port(node.addr().port());
+    if node.addr().ip().is_loopback() && !there.ip().is_loopback() { there.into() } else { node }
+}
+
+fn located_from(
+    mut locations: Vec<Vec<Location>>,
+    master: ConnectionManagerId,
+) -> Vec<Vec<Location>> {
+    for location in locations.iter_mut().flatten() {
+        location.node = seen_from_afar(location.node, master);
+    }
+    locations
+}
+
 impl BlockManagerMaster for RemoteMaster {
     fn register(&self, _node: ConnectionManagerId) -> Result<ConnectionManagerId, MasterError> {
         let advertised = self.sender.config().advertise.as_ref().map(Address::resolve);
         let advertised = advertised.transpose().map_err(MasterError::Net)?.unwrap_or_default();
-        let listed = self.call_checked(Call::Register, &advertised, |_| Ok(()))?;
+        let (listed, peer) = self.call(Call::Register, &advertised)?;
         if !advertised.is_empty() && !advertised.contains(&listed) {
             warn!(
                 "the master is too old to take an advertised address, and lists this node as {listed}"
             );
         }
-        Ok(listed)
+        Ok(seen_from_afar(listed, peer))
     }
 
     fn unregister(&self, _node: ConnectionManagerId) -> Result<(), MasterError> {
-        self.call(Call::Unregister)
+        let _: () = self.call(Call::Unregister, &[])?.0;
+        Ok(())
     }
 
     fn report(
@@ -105,33 +147,54 @@ impl BlockManagerMaster for RemoteMaster {
         let heartbeat = blocks.is_empty().then_some(blocks);
         let mut orders = Vec::new();
         for batch in blocks.chunks(BLOCKS_PER_CALL).chain(heartbeat) {
-            let Some(more) = self.call::<Option<Vec<Order>>>(Call::Report(batch.into()))? else {
+            let (Some(mut more), peer) =
+                self.call::<Option<Vec<Order>>>(Call::Report(batch.into()), &[])?
+            else {
                 return Ok(None);
             };
+            if let Some(Order::Notice(notice)) = more.last_mut()
+                && let NoticeBody::Removed(removed) = &mut *notice.body
+            {
+                for node in &mut removed.nodes {
+                    *node = seen_from_afar(*node, peer);
+                }
+            }
             orders.extend(more);
         }
         Ok(Some(orders))
     }
 
     fn locations(&self, blocks: &[BlockId]) -> Result<Vec<Vec<Location>>, MasterError> {
-        let mut locations = Vec::with_capacity(blocks.len());
+        let (mut known, mut is_complete) = (Vec::with_capacity(blocks.len()), true);
         for batch in blocks.chunks(BLOCKS_PER_CALL) {
-            let has_all = |answer: &Vec<_>| match answer.len() {
-                count if count == batch.len() => Ok(()),
-                count => {
-                    Err(ControlError::Json(format!("{count} answers for {} blocks", batch.len())))
+            match self.call::<Vec<_>>(Call::Locations(batch.into()), &[]) {
+                Ok((answer, peer)) if answer.len() == batch.len() => {
+                    known.extend(located_from(answer, peer));
                 }
-            };
-            locations.extend(self.call_checked(Call::Locations(batch.into()), &[], has_all)?);
+                Ok((answer, peer)) => {
+                    let cause = ControlError::Json(format!(
+                        "{} answers for {} blocks",
+                        answer.len(),
+                        batch.len()
+                    ));
+                    return Err(MasterError::NotAMaster { peer, cause });
+                }
+                Err(MasterError::Incomplete { known: mut so_far }) if !self.waits_for_nodes => {
+                    so_far.resize(batch.len(), Vec::new());
+                    known.extend(so_far);
+                    is_complete = false;
+                }
+                Err(cause) => return Err(cause),
+            }
         }
-        Ok(locations)
+        if is_complete { Ok(known) } else { Err(MasterError::Incomplete { known }) }
     }
 
     fn holders(&self, blocks: &BlockSelector) -> Result<Vec<ConnectionManagerId>, MasterError> {
-        self.call(Call::Holders(std::borrow::Cow::Borrowed(blocks)))
+        self.call_for_nodes(Call::Holders(std::borrow::Cow::Borrowed(blocks)))
     }
 
     fn nodes(&self) -> Result<Vec<ConnectionManagerId>, MasterError> {
-        self.call(Call::Nodes)
+        self.call_for_nodes(Call::Nodes)
     }
 }

@@ -1,11 +1,17 @@
 //! What a node and its master tell each other.
 
+use std::ops::Not;
+
 use serde::{Deserialize, Serialize};
 
+use super::facts::{Born, Fact, Notice, NoticeBody};
 use crate::block::{BlockId, BlockStatus};
 use crate::net::ConnectionManagerId;
 
 /// A block's status at the node that reports it. A status with no tier means that it is gone.
+///
+/// A report under the name `.blockwire` is about no block. It carries what a
+/// [`LocalMaster`](super::LocalMaster) needs to know of the node itself.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct BlockReport {
@@ -15,13 +21,37 @@ pub struct BlockReport {
     pub status: BlockStatus,
     /// How many nodes should hold it, as far as this one knows.
     pub replication: u8,
+    /// Whether it is gone because it was damaged, and not evicted or removed.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_lost: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) born: Option<Born>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) fact: Option<Box<Fact>>,
+    /// The first report of a call has the call's number.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) serial: Option<u64>,
 }
 
 impl BlockReport {
     /// A report with these fields.
     pub fn new(id: BlockId, status: BlockStatus, replication: u8) -> Self {
-        Self { id, status, replication }
+        Self { id, status, replication, is_lost: false, born: None, fact: None, serial: None }
     }
+
+    pub(crate) fn gone(id: BlockId, is_lost: bool) -> Self {
+        Self { is_lost, ..Self::new(id, BlockStatus::default(), 1) }
+    }
+
+    /// To a master that knows no facts, it says that a block which nobody has is gone.
+    pub(crate) fn of(fact: Fact) -> Self {
+        Self { fact: Some(Box::new(fact)), ..Self::gone(nameless_block(), false) }
+    }
+}
+
+/// A name that stands for no block.
+pub(crate) fn nameless_block() -> BlockId {
+    BlockId::new(".blockwire").expect("the name is not empty")
 }
 
 /// One copy of a block.
@@ -32,12 +62,15 @@ pub struct Location {
     pub node: ConnectionManagerId,
     /// Its tiers and size there.
     pub status: BlockStatus,
+    /// Whether the node is handing its blocks over. It still serves them.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_leaving: bool,
 }
 
 impl Location {
     /// A location with these fields.
     pub fn new(node: ConnectionManagerId, status: BlockStatus) -> Self {
-        Self { node, status }
+        Self { node, status, is_leaving: false }
     }
 }
 
@@ -53,9 +86,15 @@ pub enum Order {
     /// Copy the block until this many nodes hold it.
     #[non_exhaustive]
     Repair { id: BlockId, replication: u8 },
+    /// The time, and the removals that the node has yet to apply.
+    Notice(Notice),
 }
 
 impl Order {
+    pub(crate) fn notice(body: NoticeBody) -> Self {
+        Self::Notice(Notice { body: Box::new(body) })
+    }
+
     /// An [`Order::Remember`] with these fields.
     pub fn remember(id: BlockId, replication: u8) -> Self {
         Self::Remember { id, replication }

@@ -1,28 +1,30 @@
 //! Serving a master to other processes.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use parking_lot::Mutex;
+use log::warn;
+use serde::Serialize;
 
-use super::BlockManagerMaster;
 use super::advertised::Advertised;
-use super::protocol::{BLOCKS_PER_CALL, Call, Introduction, LARGEST_CALL};
+use super::facts::Fact;
+use super::protocol::{
+    BLOCKS_PER_CALL, Call, INCOMPLETE, Introduction, LARGEST_CALL, second_message,
+};
+use super::questions::{ASK_AGAIN_AFTER, tell};
+use super::{BlockManagerMaster, MasterError};
 use crate::net::{
-    ConnectionManager, ConnectionManagerId, Handler, MessageSender, NetConfig, NetError, Refusal,
-    Request, Responder,
+    Body, ConnectionManager, ConnectionManagerId, Handler, MessageSender, NetConfig, NetError,
+    Refusal, Request, Responder,
 };
 use crate::wire::control::{self, ControlError};
-use crate::wire::decode_records;
 
-/// A master that has just started, or has been stopped for a while, may have forgotten nodes that are
-/// alive. For two heartbeats it keeps back any answer that their reports could change.
-const WARM_UP: Duration = Duration::from_secs(2);
-/// No call for this long means that there are no nodes, or that the master was not running.
-const SILENCE: Duration = Duration::from_secs(5);
-/// Under a node's default timeout for the master.
+/// A master that knows no facts is taken to be incomplete for two heartbeats.
+const WARM_UP_OF_OTHERS: Duration = Duration::from_secs(2);
+/// A caller of the first release cannot ask again, so its call is held for nearly as long as it waits.
 const LONGEST_HOLD: Duration = Duration::from_secs(4);
+/// So that the master can tell its own pause from the silence of all its nodes.
+const TICK: Duration = Duration::from_millis(500);
 
 /// Answers [`RemoteMaster`](super::RemoteMaster)s until it is dropped.
 ///
@@ -52,15 +54,22 @@ impl MasterServer {
         mut config: NetConfig,
     ) -> Result<Self, NetError> {
         config.limits.message_size = config.limits.message_size.min(LARGEST_CALL);
+        // No earlier master can have had a port that the kernel picks.
+        let may_be_restart = config.listen.port() != 0;
         let connections = ConnectionManager::start(config)?;
-        let warmth = Arc::new(Mutex::new(Warmth {
-            last_call: Instant::now(),
-            warm_at: Instant::now() + WARM_UP,
-        }));
+        let knows_facts = matches!(
+            tell(&*master, if may_be_restart { Fact::Serving } else { Fact::Census }),
+            Ok(Some(_))
+        );
+        if knows_facts {
+            tick(Arc::downgrade(&master), connections.sender());
+        }
+        let warm_at = Instant::now()
+            + if may_be_restart && !knows_facts { WARM_UP_OF_OTHERS } else { Duration::ZERO };
         connections.set_handler(Service {
             master,
             sender: connections.sender(),
-            warmth,
+            warm_at,
             advertised: Arc::default(),
         });
         Ok(Self { connections })
@@ -77,51 +86,68 @@ impl MasterServer {
     }
 }
 
+fn tick(master: Weak<dyn BlockManagerMaster>, sender: MessageSender) {
+    sender.clone().after(TICK, move || {
+        sender.threads().handlers.clone().run(move || {
+            master.upgrade().map(|master| tell(&*master, Fact::Census));
+            tick(master, sender);
+        });
+    });
+}
+
 #[derive(Clone)]
 struct Service {
     master: Arc<dyn BlockManagerMaster>,
     sender: MessageSender,
-    warmth: Arc<Mutex<Warmth>>,
-    advertised: Arc<Advertised>,
-}
-
-struct Warmth {
-    last_call: Instant,
     warm_at: Instant,
+    advertised: Arc<Advertised>,
 }
 
 impl Handler for Service {
     fn handle(&self, request: Request, responder: Responder) {
-        let mut warmth = self.warmth.lock();
-        let now = Instant::now();
-        if now - std::mem::replace(&mut warmth.last_call, now) > SILENCE {
-            warmth.warm_at = now + WARM_UP;
-        }
-        drop(warmth);
-        self.clone().answer_by(now + LONGEST_HOLD, request, responder);
+        self.clone().answer_by(Instant::now() + LONGEST_HOLD, request, responder);
     }
 }
 
 impl Service {
     fn answer_by(self, deadline: Instant, request: Request, responder: Responder) {
-        let is_warm = Instant::now() >= self.warmth.lock().warm_at.min(deadline);
-        match self.answer(&request, is_warm).transpose() {
-            Some(answer) => responder.answer(answer.map(Into::into)),
-            None => self.sender.clone().after(WARM_UP / 20, move || {
-                let handlers = self.sender.threads().handlers.clone();
-                handlers.run(move || self.answer_by(deadline, request, responder));
-            }),
+        let introduction = second_message::<Introduction>(&request.body);
+        match self.answer(&request, introduction.as_ref()) {
+            Ok(Err(MasterError::Incomplete { known })) if introduction.is_some() => {
+                let mut body = Body::from(control::encode(&known));
+                body.append(control::encode(&INCOMPLETE));
+                responder.reply(body);
+            }
+            Ok(Err(MasterError::Incomplete { .. })) if Instant::now() < deadline => {
+                self.sender.clone().after(ASK_AGAIN_AFTER, move || {
+                    let handlers = self.sender.threads().handlers.clone();
+                    handlers.run(move || self.answer_by(deadline, request, responder));
+                });
+            }
+            Ok(Err(cause @ MasterError::Incomplete { .. })) => {
+                responder.answer(Err(Refusal::busy(cause)));
+            }
+            answer => responder.answer(answer.and_then(|answer| Ok(answer?))),
         }
     }
 
-    /// `None` if it is too early to say.
-    fn answer(&self, request: &Request, is_warm: bool) -> Result<Option<Bytes>, Refusal> {
-        let (master, introduction) = (&self.master, introduction_in(request)?);
-        let node = introduction
-            .as_ref()
-            .map_or(Some(request.sender), |node| self.advertised.address_of(node));
-        Ok(Some(match control::decode(request.body.clone()) {
-            Err(_) if request.body.is_empty() => Bytes::new(),
+    /// The outer error is about the call, and the inner one is the master's.
+    fn answer(
+        &self,
+        request: &Request,
+        introduction: Option<&Introduction>,
+    ) -> Result<Result<Body, MasterError>, Refusal> {
+        fn encoded<T: Serialize>(answer: Result<T, MasterError>) -> Result<Body, MasterError> {
+            answer.map(|answer| control::encode(&answer).into())
+        }
+
+        let (master, is_warm) = (&self.master, Instant::now() >= self.warm_at);
+        let advertising =
+            introduction.and_then(|caller| Some((caller.id.as_deref()?, &caller.addresses)));
+        let node =
+            advertising.map_or(Some(request.sender), |(id, _)| self.advertised.address_of(id));
+        Ok(match control::decode(request.body.clone()) {
+            Err(_) if request.body.is_empty() => Ok(Body::default()),
             Err(ControlError::Absent) => {
                 return Err("this is a master, which holds no blocks".into());
             }
@@ -129,38 +155,30 @@ impl Service {
                 return Err("this is a master, not a node, and does not know that request".into());
             }
             Ok(Call::Register) => {
-                let verify = |node| self.advertised.verify(node, &self.sender, &master.nodes()?);
-                control::encode(&master.register(introduction.map_or(Ok(request.sender), verify)?)?)
+                let verify = |(id, addresses): (_, &Vec<_>)| {
+                    self.advertised.verify(id, addresses, &self.sender, &master.nodes()?)
+                };
+                let node = advertising.map_or(Ok(request.sender), verify);
+                encoded(master.register(node.inspect_err(|cause| {
+                    warn!("refusing the node that calls from {}: {}", request.sender, cause.text());
+                })?))
             }
-            Ok(Call::Unregister) => {
-                control::encode(&node.map_or(Ok(()), |node| master.unregister(node))?)
-            }
+            Ok(Call::Unregister) => encoded(node.map_or(Ok(()), |node| master.unregister(node))),
             Ok(Call::Report(blocks)) => {
-                // A full report has more behind it.
-                if !is_warm && blocks.len() == BLOCKS_PER_CALL {
-                    let mut warmth = self.warmth.lock();
-                    warmth.warm_at = warmth.warm_at.max(Instant::now() + WARM_UP / 10);
-                }
                 let blocks = at_most_one_call(&blocks)?;
-                control::encode(&node.map_or(Ok(None), |node| master.report(node, blocks))?)
+                encoded(node.map_or(Ok(None), |node| master.report(node, blocks)))
             }
-            Ok(Call::Locations(blocks)) => match master.locations(at_most_one_call(&blocks)?)? {
-                locations if !is_warm && locations.iter().any(Vec::is_empty) => return Ok(None),
-                locations => control::encode(&locations),
+            Ok(Call::Locations(blocks)) => match master.locations(at_most_one_call(&blocks)?) {
+                Ok(known) if !is_warm && known.iter().any(Vec::is_empty) => {
+                    Err(MasterError::Incomplete { known })
+                }
+                locations => encoded(locations),
             },
-            Ok(Call::Holders(_)) if !is_warm => return Ok(None),
-            Ok(Call::Holders(blocks)) => control::encode(&master.holders(&blocks)?),
-            Ok(Call::Nodes) => control::encode(&master.nodes()?),
-        }))
+            Ok(Call::Holders(_)) if !is_warm => Err(MasterError::Incomplete { known: Vec::new() }),
+            Ok(Call::Holders(blocks)) => encoded(master.holders(&blocks)),
+            Ok(Call::Nodes) => encoded(master.nodes()),
+        })
     }
-}
-
-fn introduction_in(request: &Request) -> Result<Option<Introduction>, Refusal> {
-    let second = decode_records(request.body.clone())
-        .flatten()
-        .nth(1)
-        .filter(|record| record.kind == control::KIND);
-    Ok(second.map(|record| serde_json::from_slice(&record.data)).transpose()?)
 }
 
 fn at_most_one_call<T>(blocks: &[T]) -> Result<&[T], Refusal> {

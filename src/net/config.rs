@@ -60,6 +60,9 @@ pub struct NetConfig {
     pub stall_timeout: Duration,
     /// How long a blockwire node that owes an ack may be silent, pings included. The default is 5 s.
     pub silence_timeout: Duration,
+    /// How long a block's holder may be silent before another, or the master, is asked. Keep it over
+    /// the second that lies between two pings. The default is 2.5 s.
+    pub failover_timeout: Duration,
     /// How long an accepted connection has to log in. The default is 5 s.
     pub login_timeout: Duration,
     /// Bounds on what peers and callers can make the node hold.
@@ -87,6 +90,7 @@ impl Default for NetConfig {
             ack_timeout: Duration::from_secs(120),
             stall_timeout: Duration::from_secs(60),
             silence_timeout: Duration::from_secs(5),
+            failover_timeout: Duration::from_millis(2500),
             login_timeout: Duration::from_secs(5),
             limits: Limits::default(),
             tap: None,

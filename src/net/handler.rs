@@ -34,6 +34,10 @@ impl Refusal {
     pub fn busy(cause: impl fmt::Display) -> Self {
         Self(format!("{BUSY}{cause}"))
     }
+
+    pub(crate) fn text(&self) -> &str {
+        &self.0
+    }
 }
 
 impl<E: fmt::Display> From<E> for Refusal {

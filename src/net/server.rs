@@ -143,6 +143,7 @@ impl Server {
             Err(refusal) => refusal,
         };
         self.context.counters().requests_failed += 1;
+        self.context.counters().requests_busy += u64::from(text.starts_with(crate::wire::BUSY));
         let node = connection.peer();
         text.truncate(text.floor_char_boundary(limit));
         let cause = printable(text.lines().next().unwrap_or_default()).to_string();

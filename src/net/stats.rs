@@ -25,6 +25,8 @@ pub struct NetStats {
     pub stray_acks: u64,
     /// Requests that we answered with an error.
     pub requests_failed: u64,
+    /// Those of them that we turned away as busy.
+    pub requests_busy: u64,
     /// Connections closed for a malformed header, a failed login or a broken limit.
     pub connections_rejected: u64,
     /// Now: open sending connections.

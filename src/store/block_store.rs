@@ -1,6 +1,7 @@
 //! Putting, reading and removing blocks.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use log::warn;
@@ -9,21 +10,18 @@ use parking_lot::MutexGuard;
 use super::catalog::{Catalog, Origin};
 use super::claim::{Attempt, Claim, Stored};
 use super::disk::{FileWriter, SPAN};
-use super::index::{Entry, Observer};
+use super::index::{Birth, Description, Entry, Label, Observer};
 use super::memory::cost;
 use super::reader::{BlockReader, Found};
 use super::reservation::{Reservation, make_room_at_once};
 use super::shuffle::FileGroups;
 use super::{
     BlockValue, BlockWriter, Content, FileSegment, ShuffleWriter, StoreConfig, StoreError,
-    StoreStats, ValueType,
+    StoreStats,
 };
 use crate::block::{BlockId, BlockSelector, BlockStatus, SHARDS, StorageLevel};
 use crate::budget::Budget;
 use crate::buffer::BufferPool;
-
-/// The event loop needs the index too, so a removal lets go of it after this many blocks.
-const REMOVED_AT_A_TIME: usize = 512;
 
 /// Clones share one store.
 #[derive(Clone)]
@@ -55,27 +53,25 @@ impl BlockStore {
         self.catalog.lock().observer = Some(observer);
     }
 
-    /// `on_claimed` is called once the put is known to be the first, before its work begins.
+    /// `on_claimed` is given the put's generation once it is known to be the first, before its work begins.
     pub fn put(
         &self,
         id: &BlockId,
         content: Content,
-        level: StorageLevel,
-        value_type: Option<ValueType>,
+        label @ Label { level, .. }: Label,
         origin: Origin,
-        on_claimed: impl FnOnce(),
+        on_claimed: impl FnOnce(u64),
     ) -> Result<Stored, StoreError> {
         let (catalog, tier) = (&self.catalog, self.catalog.tier(level)?);
         if tier.is_closed() {
             return Err(StoreError::Closed);
         }
-        let claim = match Claim::attempt(catalog, id, level, value_type, || {
-            Ok(Found::Memory(content.clone()))
-        })? {
+        let claim = match Claim::attempt(catalog, id, label, || Ok(Found::Memory(content.clone())))?
+        {
             Attempt::Claimed(claim) => claim,
             Attempt::Held(stored) => return Ok(stored),
         };
-        on_claimed();
+        on_claimed(claim.generation());
         let mut reservation = Reservation::new(catalog, origin);
         let cost = cost(id, content.size());
         if level.uses_memory() && reservation.grow_to(id, cost, cost, level)? {
@@ -91,11 +87,12 @@ impl BlockStore {
     pub fn put_now(&self, id: &BlockId, bytes: Bytes, level: StorageLevel) -> bool {
         let mut index = self.catalog.lock();
         let has_room = level.uses_memory()
+            && !index.is_leaving
             && index.get(id).is_none()
             && !self.catalog.is_trim_due(&index)
             && make_room_at_once(&mut index, id, cost(id, bytes.len() as u64));
         if has_room {
-            index.claim(id, level, None);
+            index.claim(id, level.into());
             index.attach_content(id, Content::Bytes(bytes));
         }
         has_room
@@ -204,19 +201,21 @@ impl BlockStore {
     }
 
     /// This does not count as a use, and does not wait for a put in progress.
-    pub fn describe(&self, id: &BlockId) -> Option<(StorageLevel, BlockStatus)> {
-        let index = self.catalog.lock();
-        index.ready(id).map(|entry| (entry.level, index.status(entry)))
+    pub fn describe(&self, id: &BlockId) -> Option<Description> {
+        self.catalog.lock().describe(id)
     }
 
     /// Every block that is here throughout. The index is locked for a small part of them at a time.
     pub fn list(&self) -> impl Iterator<Item = (BlockId, BlockStatus)> {
-        (0..SHARDS).flat_map(|shard| {
-            let index = self.catalog.lock();
-            let blocks = index.list_shard(shard);
-            MutexGuard::unlock_fair(index);
-            blocks
-        })
+        (0..).map_while(|page| self.list_page(page)).flatten()
+    }
+
+    /// One of those parts, or `None` past the last.
+    pub fn list_page(&self, page: usize) -> Option<Vec<(BlockId, BlockStatus)>> {
+        let index = (page < SHARDS).then(|| self.catalog.lock())?;
+        let blocks = index.list_shard(page);
+        MutexGuard::unlock_fair(index);
+        Some(blocks)
     }
 
     pub fn file_segment(&self, id: &BlockId) -> Option<FileSegment> {
@@ -226,20 +225,48 @@ impl BlockStore {
     }
 
     pub fn stats(&self) -> StoreStats {
-        self.catalog.lock().stats()
+        let (disk_quota, disk_used, disk_free) = self.catalog.disk().space();
+        StoreStats { disk_quota, disk_used, disk_free, ..self.catalog.lock().stats() }
     }
 
-    /// Raises the factor that a block is known to have. Replicas arrive with factor 1.
-    pub fn raise_replication(&self, id: &BlockId, replication: u8) {
-        if let Some(entry) = self.catalog.lock().get_mut(id)
-            && entry.level.replication() < replication
+    /// Raises the factor that a block is known to have, and describes it.
+    pub fn raise_replication(&self, id: &BlockId, replication: u8) -> Option<Description> {
+        let mut index = self.catalog.lock();
+        let level = &mut index.get_mut(id)?.level;
+        *level = level.with_replication(replication.max(level.replication())).unwrap_or(*level);
+        index.describe(id)
+    }
+
+    /// The birth of that very put, even while it is in progress.
+    pub fn birth_of(&self, id: &BlockId, generation: u64) -> Option<Birth> {
+        self.catalog.lock().current(id, generation).map(|entry| entry.birth)
+    }
+
+    /// Gives its stamp to the block that was born here `at` that time.
+    pub fn stamp(&self, id: &BlockId, at: Instant, stamp: u64) {
+        if let Some(entry) =
+            self.catalog.lock().get_mut(id).filter(|entry| entry.birth == Birth::Here(at))
         {
-            entry.level = entry.level.with_replication(replication).unwrap_or(entry.level);
+            entry.birth = Birth::Stamped(stamp);
         }
     }
 
-    /// A put that is still in progress counts as coming after the removal.
-    pub fn remove(&self, selector: &BlockSelector) -> usize {
+    /// Refuses new puts from now on, and waits for those that have begun.
+    pub fn begin_leaving(&self) {
+        self.catalog.lock().is_leaving = true;
+        for shard in 0..SHARDS {
+            let claimed = self.catalog.lock().claimed_in(shard);
+            drop(self.catalog.lock_unclaimed(claimed.iter()));
+        }
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.catalog.lock().is_leaving
+    }
+
+    /// With a stamp, only the blocks from before it go. A put that is still in progress counts as
+    /// coming after the removal.
+    pub fn remove(&self, selector: &BlockSelector, before: Option<u64>) -> usize {
         if let (BlockSelector::Shuffle(shuffle), Some(groups)) = (selector, &self.file_groups) {
             groups.forget(*shuffle);
         }
@@ -249,7 +276,7 @@ impl BlockStore {
             if self.catalog.is_trim_due(&index) {
                 self.catalog.trim_heap(&mut index);
             }
-            let removed = index.remove_some(selector, &mut unseen, REMOVED_AT_A_TIME);
+            let removed = index.remove_some(selector, before, &mut unseen);
             MutexGuard::unlock_fair(index);
             count += removed.len();
             for block in removed {
@@ -365,7 +392,7 @@ mod tests {
         for id in [&block, &other] {
             let (content, level) =
                 (Content::Bytes(vec![7; 1000].into()), StorageLevel::MEMORY_AND_DISK_SER);
-            store.put(id, content, level, None, Origin::Caller, || {}).unwrap();
+            store.put(id, content, level.into(), Origin::Caller, |_| {}).unwrap();
         }
         store.get_bytes(&block).unwrap();
         let damaged = store.catalog.lock().get(&block).unwrap().file().unwrap().clone();

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use super::catalog::{Catalog, Origin};
 use super::compare::Comparison;
 use super::disk::StoredFile;
-use super::index::Index;
+use super::index::{Index, Label};
 use super::reader::Found;
 use super::reservation::Reservation;
-use super::{Content, StoreError, ValueType};
-use crate::block::{BlockId, BlockStatus, StorageLevel};
+use super::{Content, StoreError};
+use crate::block::{BlockId, BlockStatus};
 
 /// What a name held before a put. Blocks are immutable, so whatever it held stays.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,14 +51,8 @@ pub(super) enum Attempt<'a> {
 
 impl<'a> Claim<'a> {
     /// `id` must have no entry in `index`.
-    pub fn new(
-        catalog: &'a Catalog,
-        index: &mut Index,
-        id: &'a BlockId,
-        level: StorageLevel,
-        value_type: Option<ValueType>,
-    ) -> Self {
-        Self { catalog, id, generation: index.claim(id, level, value_type), is_published: false }
+    pub fn new(catalog: &'a Catalog, index: &mut Index, id: &'a BlockId, label: Label) -> Self {
+        Self { catalog, id, generation: index.claim(id, label), is_published: false }
     }
 
     /// Claims the name, or compares the block that it holds with `new`. Reading that block also
@@ -66,25 +60,30 @@ impl<'a> Claim<'a> {
     pub fn attempt(
         catalog: &'a Arc<Catalog>,
         id: &'a BlockId,
-        level: StorageLevel,
-        value_type: Option<ValueType>,
+        label: Label,
         new: impl Fn() -> Result<Found, StoreError>,
     ) -> Result<Attempt<'a>, StoreError> {
         loop {
             let mut index = catalog.lock_unclaimed([id].into_iter());
+            if index.is_leaving {
+                return Err(StoreError::Leaving);
+            }
             let Some(entry) = index.get(id) else {
-                return Ok(Attempt::Claimed(Self::new(catalog, &mut index, id, level, value_type)));
+                return Ok(Attempt::Claimed(Self::new(catalog, &mut index, id, label)));
             };
             let (generation, status) = (entry.generation, index.status(entry));
             let held = Found::of(catalog, &mut index, id, Origin::Caller)?;
             drop(index);
             let Some(held) = held else { continue };
             let Some(is_same) = Comparison::of_whole(id, held, new()?)? else { continue };
-            // Whoever asked for disk is about to be told that the block is safe from eviction.
-            if is_same && level.uses_disk() {
+            if is_same {
                 let mut index = catalog.lock();
                 let Some(entry) = index.current(id, generation) else { continue };
-                entry.level = entry.level.with_spilling();
+                // Whoever asked for disk is about to be told that the block is safe from eviction.
+                if label.level.uses_disk() {
+                    entry.level = entry.level.with_spilling();
+                }
+                index.renew(id, label.stamp);
             }
             return Ok(Attempt::Held(Stored::already(is_same, status)));
         }

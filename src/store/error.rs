@@ -29,6 +29,9 @@ pub enum StoreError {
     /// The file system has no space left.
     #[non_exhaustive]
     DiskFull { path: PathBuf },
+    /// The file system has space, and no inode left for another file.
+    #[non_exhaustive]
+    NoInodes { path: PathBuf },
     /// Writing more would pass [`disk_quota`](super::StoreConfig::disk_quota).
     #[non_exhaustive]
     QuotaExceeded { quota: u64 },
@@ -60,6 +63,10 @@ pub enum StoreError {
     /// A shuffle write named a reducer that the writer was not made for.
     #[non_exhaustive]
     NoSuchReducer { reducer: u32, reducers: usize },
+    /// The node is handing its blocks over, and takes no new one.
+    Leaving,
+    /// Another node has sent a copy of a block that was removed from the cluster.
+    RemovedCopy,
     /// The block manager has shut down, and its files are gone.
     Closed,
 }
@@ -87,6 +94,11 @@ impl fmt::Display for StoreError {
                 "{path:?} is in memory, where files may take {limit} bytes: use a directory on a disk, or lower the memory budget"
             ),
             Self::DiskFull { path } => write!(f, "the disk is full: cannot write {path:?}"),
+            Self::NoInodes { path } => {
+                write!(f, "the file system has no inode left: cannot make {path:?}")
+            }
+            Self::Leaving => write!(f, "this node is leaving its cluster, and takes no new block"),
+            Self::RemovedCopy => write!(f, "this is a copy of a block that has been removed"),
             Self::QuotaExceeded { quota } => {
                 write!(f, "the disk quota of {quota} bytes is used up")
             }
@@ -137,7 +149,12 @@ impl error::Error for StoreError {
 
 impl StoreError {
     pub(super) fn from_io(path: &Path, cause: io::Error) -> Self {
+        let has_no_inodes = || {
+            let found = path.ancestors().find_map(|directory| rustix::fs::statvfs(directory).ok());
+            found.is_some_and(|found| found.f_files > 0 && found.f_favail == 0)
+        };
         match cause.kind() {
+            io::ErrorKind::StorageFull if has_no_inodes() => Self::NoInodes { path: path.into() },
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
                 Self::DiskFull { path: path.into() }
             }

@@ -1,19 +1,70 @@
 //! Which blocks exist, and in which tiers.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::disk::StoredFile;
 use super::memory::{MemoryStore, Slot};
 use super::{Content, StoreStats, TierStats, ValueType};
-use crate::block::{BlockId, BlockSelector, BlockStatus, BlockTable, StorageLevel};
+use crate::block::{BlockId, BlockSelector, BlockStatus, BlockTable, SHARDS, StorageLevel};
+
+/// The event loop needs the index too, so a removal lets go of it after this many blocks.
+const REMOVED_AT_A_TIME: usize = 512;
 
 /// Hears of every block whose status changes.
 pub(crate) trait Observer: Send + Sync {
     /// Called under the index lock, so it must only take note.
-    fn changed(&self, id: &BlockId);
+    fn changed(&self, id: &BlockId, is_lost: bool);
 
     /// Blocks until the changes so far have been passed on, or cannot be.
     fn flush(&self);
+}
+
+/// When a block was put, by which a cluster tells it from those that a removal meant.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Birth {
+    Here(Instant),
+    /// On the master's clock.
+    Stamped(u64),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Description {
+    pub generation: u64,
+    pub level: StorageLevel,
+    pub status: BlockStatus,
+    pub birth: Birth,
+}
+
+/// What a put says of its block.
+#[derive(Clone, Copy)]
+pub(crate) struct Label {
+    pub level: StorageLevel,
+    pub value_type: Option<ValueType>,
+    /// A copy has the stamp of its original.
+    pub stamp: Option<u64>,
+}
+
+impl From<StorageLevel> for Label {
+    fn from(level: StorageLevel) -> Self {
+        Self { level, value_type: None, stamp: None }
+    }
+}
+
+impl Birth {
+    /// A block that has no stamp yet is judged by the master when it is reported.
+    pub fn is_before(self, stamp: u64) -> bool {
+        matches!(self, Self::Stamped(own) if own < stamp)
+    }
+
+    /// Once the same bytes have been put again, with this `stamp` if they are a copy.
+    pub fn renewed(self, stamp: Option<u64>, now: Instant) -> Self {
+        match (self, stamp) {
+            (_, None) => Self::Here(now),
+            (Self::Stamped(own), Some(stamp)) => Self::Stamped(own.max(stamp)),
+            (Self::Here(_), Some(_)) => self,
+        }
+    }
 }
 
 pub(super) struct Index {
@@ -22,7 +73,11 @@ pub(super) struct Index {
     pub observer: Option<Arc<dyn Observer>>,
     /// Its memory figures are filled in when it is read.
     pub counters: StoreStats,
+    /// Set once the node is leaving, after which it takes no new block.
+    pub is_leaving: bool,
     last_generation: u64,
+    /// The birth of every block while there is no observer, which saves a look at the clock.
+    opened: Instant,
 }
 
 pub(super) struct Entry {
@@ -30,6 +85,7 @@ pub(super) struct Entry {
     pub generation: u64,
     pub level: StorageLevel,
     pub value_type: Option<ValueType>,
+    pub birth: Birth,
     state: State,
 }
 
@@ -98,7 +154,15 @@ impl Entry {
 impl Index {
     pub fn new(memory: MemoryStore) -> Self {
         let (entries, counters) = Default::default();
-        Self { entries, memory, observer: None, counters, last_generation: 0 }
+        Self {
+            entries,
+            memory,
+            observer: None,
+            counters,
+            is_leaving: false,
+            last_generation: 0,
+            opened: Instant::now(),
+        }
     }
 
     pub fn get(&self, id: &BlockId) -> Option<&Entry> {
@@ -138,6 +202,11 @@ impl Index {
         }
     }
 
+    pub fn describe(&self, id: &BlockId) -> Option<Description> {
+        let entry @ &Entry { generation, level, birth, .. } = self.ready(id)?;
+        Some(Description { generation, level, status: self.status(entry), birth })
+    }
+
     pub fn status_of(&self, id: &BlockId) -> BlockStatus {
         self.get(id).map(|entry| self.status(entry)).unwrap_or_default()
     }
@@ -163,20 +232,22 @@ impl Index {
     }
 
     /// Begins a put of a name that has no entry, and returns its generation.
-    pub fn claim(
-        &mut self,
-        id: &BlockId,
-        level: StorageLevel,
-        value_type: Option<ValueType>,
-    ) -> u64 {
+    pub fn claim(&mut self, id: &BlockId, Label { level, value_type, stamp }: Label) -> u64 {
         let generation = self.next_generation();
-        let entry = Entry { generation, level, value_type, state: State::Claimed };
+        let entry = Entry {
+            generation,
+            level,
+            value_type,
+            birth: stamp.map_or(Birth::Here(self.opened), Birth::Stamped),
+            state: State::Claimed,
+        };
         self.entries.get_or_insert_with(id, || entry);
         generation
     }
 
     /// Call this in place of a reservation that has just been released.
     pub fn attach_content(&mut self, id: &BlockId, content: Content) -> Option<Slot> {
+        self.note_birth(id);
         let entry = self.entries.get_mut(id)?;
         let slot = self.memory.insert(id.clone(), content);
         entry.place(Some(slot), entry.file().cloned());
@@ -185,6 +256,7 @@ impl Index {
     }
 
     pub fn attach_file(&mut self, id: &BlockId, file: Arc<StoredFile>) {
+        self.note_birth(id);
         if let Some(entry) = self.entries.get_mut(id) {
             file_tier(&mut self.counters, entry.level).add(file.len());
             entry.place(entry.slot(), Some(file));
@@ -214,7 +286,7 @@ impl Index {
         if entry.is_claimed() {
             self.entries.remove(id);
         }
-        self.note_change(id);
+        self.observer.iter().for_each(|observer| observer.changed(id, true));
         true
     }
 
@@ -233,18 +305,44 @@ impl Index {
         Some(Removed { id: id.clone(), level: entry.level, file, _content })
     }
 
-    /// Removes up to `most` of the selected blocks. `unseen` starts at its maximum, and is 0 at the end.
+    /// The same bytes have been put again, so a removal that came before does not mean them.
+    pub fn renew(&mut self, id: &BlockId, stamp: Option<u64>) {
+        if let Some(entry) = self.entries.get_mut(id) {
+            entry.birth = entry.birth.renewed(stamp, Instant::now());
+            self.note_change(id);
+        }
+    }
+
+    pub fn claimed_in(&self, shard: usize) -> Vec<BlockId> {
+        self.entries
+            .shard(shard)
+            .filter(|(_, entry)| entry.is_claimed())
+            .map(|(id, _)| id.clone())
+            .collect()
+    }
+
+    /// Removes some of the selected blocks, and with a stamp only those from before it. `unseen`
+    /// starts at its maximum, and is 0 at the end.
     pub fn remove_some(
         &mut self,
         selector: &BlockSelector,
+        before: Option<u64>,
         unseen: &mut usize,
-        most: usize,
     ) -> Vec<Removed> {
-        let candidates = self.entries.candidates(selector);
-        let end = candidates.len().min(*unseen);
-        *unseen = end.saturating_sub(most);
-        let ready = candidates[*unseen..end].iter().rev().filter(|id| self.ready(id).is_some());
-        ready.cloned().collect::<Vec<_>>().iter().filter_map(|id| self.remove(id)).collect()
+        let candidates = if let BlockSelector::Prefix(_) = selector {
+            *unseen = SHARDS.min(*unseen) - 1;
+            Vec::from_iter(
+                self.entries.shard(*unseen).map(|(id, _)| id).filter(|id| selector.matches(id)),
+            )
+        } else {
+            let candidates = self.entries.candidates(selector);
+            let end = candidates.len().min(*unseen);
+            *unseen = end.saturating_sub(REMOVED_AT_A_TIME);
+            Vec::from_iter(candidates[*unseen..end].iter().rev())
+        };
+        let is_meant = |entry: &Entry| before.is_none_or(|before| entry.birth.is_before(before));
+        let meant = candidates.into_iter().filter(|id| self.ready(id).is_some_and(is_meant));
+        meant.cloned().collect::<Vec<_>>().iter().filter_map(|id| self.remove(id)).collect()
     }
 
     fn free(&mut self, slot: Slot) -> Content {
@@ -257,9 +355,19 @@ impl Index {
         content
     }
 
+    /// A block is born when it becomes readable, however long its put has taken.
+    fn note_birth(&mut self, id: &BlockId) {
+        if self.observer.is_some()
+            && let Some(Entry { birth: Birth::Here(at), state: State::Claimed, .. }) =
+                self.entries.get_mut(id)
+        {
+            *at = Instant::now();
+        }
+    }
+
     fn note_change(&self, id: &BlockId) {
         if let Some(observer) = &self.observer {
-            observer.changed(id);
+            observer.changed(id, false);
         }
     }
 }

@@ -28,7 +28,7 @@ pub(crate) use claim::Stored;
 pub use config::StoreConfig;
 pub use disk::FileSegment;
 pub use error::StoreError;
-pub(crate) use index::Observer;
+pub(crate) use index::{Birth, Description, Label, Observer};
 pub(crate) use reader::{BlockReader, Found};
 pub use shuffle::ShuffleWriter;
 pub use stats::{StoreStats, TierStats};

@@ -20,6 +20,10 @@ const PATIENCE_OF_PEER: Duration = Duration::from_secs(3);
 const PATIENCE_OF_PART: Duration = Duration::from_millis(250);
 const PATIENCE_OF_CALLER: Duration = Duration::from_secs(30);
 
+/// How many blocks that cannot leave memory one put looks past, and how many failed writes it tries.
+const MOST_PASSED_OVER: u64 = 4096;
+const MOST_FAILED_SPILLS: usize = 8;
+
 /// Memory that has been freed for one block. Dropping it gives that memory back.
 pub(super) struct Reservation {
     catalog: Arc<Catalog>,
@@ -35,6 +39,14 @@ pub(super) struct Reservation {
 struct Victim {
     id: BlockId,
     generation: u64,
+}
+
+/// The victims that could not be written.
+#[derive(Default)]
+struct PassedOver {
+    count: u64,
+    failed: Vec<BlockId>,
+    failure: Option<StoreError>,
 }
 
 impl Reservation {
@@ -56,7 +68,7 @@ impl Reservation {
         if level.uses_disk() && catalog.wants.load(Relaxed) != self.wants {
             return Ok(false);
         }
-        let (more, mut waiting_since, mut unencodable) = (cost - self.cost, None, Vec::new());
+        let (more, mut waiting_since, mut passed) = (cost - self.cost, None, PassedOver::default());
         let mut index = catalog.lock();
         loop {
             if catalog.is_trim_due(&index) {
@@ -71,14 +83,12 @@ impl Reservation {
                 Room::Available => {
                     let victims = index.memory.choose_victims(id, more);
                     if !victims.is_empty() {
-                        match self.evict(&mut index, &victims, more) {
-                            Err(StoreError::Encode { id, .. }) if !unencodable.contains(&id) => {
-                                unencodable.push(id);
-                            }
-                            Err(StoreError::Encode { .. }) if level.uses_disk() => {
-                                return Ok(false);
-                            }
-                            other => other?,
+                        self.evict(&mut index, &victims, more, &mut passed);
+                        let blocks = index.memory.contents().blocks.min(MOST_PASSED_OVER);
+                        match passed.failure.take_if(|_| passed.count > blocks) {
+                            Some(_) if level.uses_disk() => return Ok(false),
+                            Some(error) => return Err(error),
+                            None => {}
                         }
                         continue;
                     } else if index.memory.has_heap_waste() && !index.memory.fits(more) {
@@ -118,37 +128,38 @@ impl Reservation {
     }
 
     /// Drops `victims` from memory, oldest first. The lock is released around each disk write.
-    /// If one fails, that victim and the later ones stay.
+    /// One that cannot be written goes to the back, or it would block every eviction.
     fn evict(
         &mut self,
         index: &mut MutexGuard<'_, Index>,
         victims: &[Slot],
         wanted: u64,
-    ) -> Result<(), StoreError> {
+        passed: &mut PassedOver,
+    ) {
         let identify = |&slot: &Slot| {
             let id = index.memory.id(slot);
             Some(Victim { id: id.clone(), generation: index.get(id)?.generation })
         };
         let victims: Vec<_> = victims.iter().filter_map(identify).collect();
         index.memory.promise(wanted);
-        let mut left = &victims[..];
-        let outcome = victims
-            .iter()
-            .try_for_each(|victim| self.evict_one(index, victim).map(|()| left = &left[1..]));
-        index.memory.withdraw_promise(wanted);
-        for (position, Victim { id, generation }) in left.iter().enumerate().rev() {
+        for victim @ Victim { id, generation } in &victims {
+            let is_hopeless =
+                passed.failed.len() >= MOST_FAILED_SPILLS || passed.failed.contains(id);
+            if !(is_hopeless && index.get(id).is_some_and(|entry| entry.must_spill())) {
+                let Err(error) = self.evict_one(index, victim) else { continue };
+                passed.failed.push(id.clone());
+                passed.failure = Some(error);
+            }
+            passed.count += 1;
             if let Some(slot) = index.current(id, *generation).and_then(|entry| entry.slot()) {
                 index.memory.restore(slot);
-                // A value that cannot be encoded goes to the back, or it would block every eviction.
-                if position == 0 && matches!(outcome, Err(StoreError::Encode { .. })) {
-                    index.memory.get(slot);
-                }
+                index.memory.get(slot);
             }
         }
+        index.memory.withdraw_promise(wanted);
         self.catalog.wake_waiters();
         // Whoever waits for the lock gets it between two batches of victims.
         MutexGuard::bump(index);
-        outcome
     }
 
     fn evict_one(

@@ -104,7 +104,9 @@ impl ShuffleWriter {
         let output = |reducer| {
             let id = BlockId::shuffle(shuffle, map, reducer);
             let mut file = match &group {
-                Some((group, _)) => FileWriter::appending(disk, &group.files[reducer as usize]),
+                Some((group, _)) => {
+                    FileWriter::appending(disk, &id, &group.files[reducer as usize])
+                }
                 None => FileWriter::aside(disk, &id),
             };
             file.stays_open = reducers as usize <= OPEN_FILES_PER_WRITER;
@@ -130,11 +132,12 @@ impl ShuffleWriter {
 
     /// Makes every block readable, the empty ones too, and returns their sizes by reducer.
     pub fn commit(mut self) -> Result<Vec<u64>, StoreError> {
-        self.failure.take().map_or(Ok(()), Err)?;
+        self.failure.clone().map_or(Ok(()), Err)?;
         // What is likely to fail comes first, while an earlier run's output is still in place.
         self.outputs
             .iter_mut()
-            .try_for_each(|output| output.flush().and_then(|()| output.file.prepare_commit()))?;
+            .try_for_each(|output| output.flush().and_then(|()| output.file.prepare_commit()))
+            .inspect_err(|error| self.failure = Some(error.clone()))?;
         let outputs = self.outputs.drain(..).map(|output| (output.id, output.file));
         let (ids, writers): (Vec<_>, Vec<_>) = outputs.unzip();
         let sizes = replace_all(&self.catalog, &ids, writers);
@@ -155,8 +158,11 @@ fn replace_all(
 ) -> Result<Vec<u64>, StoreError> {
     // Claiming all the names at once keeps two runs of one task from mixing their blocks.
     let mut index = catalog.lock_unclaimed(ids.iter());
+    if index.is_leaving {
+        return Err(StoreError::Leaving);
+    }
     let replaced: Vec<_> = ids.iter().filter_map(|id| index.take(id)).collect();
-    let claim = |id| Claim::new(catalog, &mut index, id, StorageLevel::DISK_ONLY, None);
+    let claim = |id| Claim::new(catalog, &mut index, id, StorageLevel::DISK_ONLY.into());
     let claims: Vec<_> = ids.iter().map(claim).collect();
     drop(index);
     for removed in replaced {
@@ -203,7 +209,8 @@ impl Drop for ShuffleWriter {
     fn drop(&mut self) {
         // The files must be cut back before the next task appends to them.
         self.outputs.clear();
-        if let Some((group, groups)) = self.group.take() {
+        // After a failure, the next task gets new files, in directories that work.
+        if let Some((group, groups)) = self.group.take().filter(|_| self.failure.is_none()) {
             groups.give_back(self.shuffle, group);
         }
     }

@@ -17,6 +17,12 @@ pub struct StoreStats {
     pub off_heap: TierStats,
     /// Blocks on disk.
     pub disk: TierStats,
+    /// The quota for blocks on disk, if there is one.
+    pub disk_quota: Option<u64>,
+    /// The space that their files take, as the quota counts it.
+    pub disk_used: u64,
+    /// The space that is left on the file systems of the local directories.
+    pub disk_free: u64,
     /// Reads that found their block.
     pub hits: u64,
     /// Reads that did not.

@@ -7,6 +7,7 @@ use super::catalog::{Catalog, Origin};
 use super::claim::{Attempt, Claim, Stored};
 use super::compare::Comparison;
 use super::disk::FileWriter;
+use super::index::Label;
 use super::memory::{Room, cost};
 use super::reader::{BlockReader, Found};
 use super::reservation::Reservation;
@@ -20,6 +21,7 @@ pub(crate) struct BlockWriter {
     catalog: Arc<Catalog>,
     id: BlockId,
     level: StorageLevel,
+    stamp: Option<u64>,
     target: Target,
 }
 
@@ -42,7 +44,7 @@ impl BlockWriter {
         origin: Origin,
     ) -> Result<Self, StoreError> {
         let target = Target::File(file_for(catalog, &id, level, origin)?);
-        Ok(Self { catalog: Arc::clone(catalog), id, level, target })
+        Ok(Self { catalog: Arc::clone(catalog), id, level, stamp: None, target })
     }
 
     /// For a peer's block of `size` bytes. This never blocks.
@@ -52,16 +54,24 @@ impl BlockWriter {
         level: StorageLevel,
         size: usize,
     ) -> Result<Self, StoreError> {
+        if catalog.lock().is_leaving {
+            return Err(StoreError::Leaving);
+        }
         let target = match level.uses_memory().then(|| memory_for(catalog, &id, size)) {
             Some(Ok(target @ Target::Memory { .. })) => target,
             Some(held_or_refused) if !level.uses_disk() => held_or_refused?,
             _ => return Self::to_file(catalog, id, level, Origin::Peer),
         };
-        Ok(Self { catalog: Arc::clone(catalog), id, level, target })
+        Ok(Self { catalog: Arc::clone(catalog), id, level, stamp: None, target })
+    }
+
+    /// The same writer, for a copy of the block that has this stamp.
+    pub fn with_stamp(self, stamp: Option<u64>) -> Self {
+        Self { stamp, ..self }
     }
 
     pub fn write(&mut self, mut bytes: &[u8]) -> Result<(), StoreError> {
-        let Self { catalog, id, level, target } = self;
+        let Self { catalog, id, level, target, .. } = self;
         match target {
             Target::File(file) => file.write(bytes),
             Target::Held(comparison, _) => comparison.feed(id, bytes).map_err(retry_if_lost),
@@ -96,16 +106,24 @@ impl BlockWriter {
     }
 
     pub fn finish(self) -> Result<Stored, StoreError> {
-        let Self { ref catalog, ref id, level, target } = self;
+        let Self { ref catalog, ref id, level, stamp, target } = self;
+        let label = Label { stamp, ..level.into() };
         match target {
             Target::Held(comparison, status) => {
-                Ok(Stored::already(comparison.finish(id).map_err(retry_if_lost)?, status))
+                let is_same = comparison.finish(id).map_err(retry_if_lost)?;
+                let mut index = catalog.lock();
+                if index.is_leaving {
+                    return Err(StoreError::Leaving);
+                } else if index.ready(id).is_none() {
+                    return Err(StoreError::Busy { id: id.clone() });
+                } else if is_same {
+                    index.renew(id, stamp);
+                }
+                Ok(Stored::already(is_same, status))
             }
             Target::Memory { buffer, reservation } => {
                 let content = Content::Bytes(buffer.freeze());
-                match Claim::attempt(catalog, id, level, None, || {
-                    Ok(Found::Memory(content.clone()))
-                })? {
+                match Claim::attempt(catalog, id, label, || Ok(Found::Memory(content.clone())))? {
                     Attempt::Claimed(claim) => Ok(claim.publish_content(content, reservation)),
                     Attempt::Held(stored) => Ok(stored),
                 }
@@ -115,7 +133,7 @@ impl BlockWriter {
                     BlockReader::new(catalog, id, level, Arc::new(file.written_so_far()))
                         .map(Found::File)
                 };
-                match Claim::attempt(catalog, id, level, None, written)? {
+                match Claim::attempt(catalog, id, label, written)? {
                     Attempt::Claimed(claim) => {
                         let file = file.commit(id, claim.generation())?;
                         Ok(claim.publish_file(&mut catalog.lock(), file))

@@ -64,9 +64,48 @@ impl Filler {
 
     pub(crate) fn encode(self, out: &mut Vec<u8>) {
         if let Some(data_len) = self.0.checked_sub(Self::SHORTEST) {
-            let id = BlockId::new("_").expect("the name is not empty");
-            RecordHead { kind: Self::KIND, id, data_len }.encode(out);
+            RecordHead { kind: Self::KIND, id: one_letter(), data_len }.encode(out);
             out.put_bytes(0, data_len);
         }
     }
+}
+
+/// Says that the Put after it is a node's copy of a block of its own. It begins its message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Replica {
+    /// When the block was put, on the master's clock.
+    pub stamp: u64,
+    /// The sender has applied every removal up to this time.
+    pub heard: u64,
+    /// How many nodes should hold the block.
+    pub replication: u8,
+}
+
+impl Replica {
+    /// The record's type.
+    pub const KIND: RecordKind = RecordKind::Other(20);
+    /// The whole record, whose name has one letter.
+    pub(crate) const LEN: usize = Filler::SHORTEST + 17;
+
+    /// The record that says this.
+    pub fn to_record(self) -> Record {
+        let mut data = Vec::with_capacity(17);
+        data.put_u64(self.stamp);
+        data.put_u64(self.heard);
+        data.put_u8(self.replication);
+        Record { kind: Self::KIND, id: one_letter(), data: data.into() }
+    }
+
+    /// The record that `message` begins with, if it is one of these.
+    pub fn leading(message: &[u8]) -> Option<Self> {
+        let mut rest = message.get(..Self::LEN)?;
+        RecordHead::decode(&mut rest)
+            .ok()
+            .filter(|head| head.kind == Self::KIND && head.data_len == 17 && rest.len() == 17)?;
+        Some(Self { stamp: rest.get_u64(), heard: rest.get_u64(), replication: rest.get_u8() })
+    }
+}
+
+fn one_letter() -> BlockId {
+    BlockId::new("_").expect("the name is not empty")
 }

@@ -38,7 +38,7 @@ pub use deframer::{Deframer, Piece};
 pub use dialect::{Dialect, UnknownDialect};
 pub use header::{ChunkHeader, Envelope, FrameError, MAX_MESSAGE_SIZE, MessageIds};
 pub use inbox::{Inbox, Message};
-pub use link_records::{Filler, GetRange};
+pub use link_records::{Filler, GetRange, Replica};
 pub use outbox::Outbox;
 pub(crate) use outbox::{Framing, Parts, QueuedAcks};
 pub use outcome::{Absence, BUSY, PutResult};

@@ -36,9 +36,16 @@ impl Cluster {
         std::array::from_fn(|_| self.node_with(|_| {}))
     }
 
-    fn copies(&self, block: &BlockId) -> usize {
+    pub fn copies(&self, block: &BlockId) -> usize {
         self.0.locations(std::slice::from_ref(block)).unwrap()[0].len()
     }
+}
+
+/// A node first finds out whether its peer takes a link, which this one does not.
+fn receive_replica(peer: &mut Mock) -> blockwire::wire::Message {
+    let probe = peer.receive();
+    peer.ack(&probe, b"");
+    peer.receive()
 }
 
 #[test]
@@ -171,7 +178,7 @@ fn a_stalled_replica_gets_factor_one_and_stalls_neither_the_client_nor_the_node(
         (config.replication_timeout, config.net.workers) = (Duration::from_millis(500), 1);
     });
     let put = client.client().put_async(a.id(), &id("a"), "x", TWICE);
-    let replica = decode_records(silent.receive().body).next().unwrap().unwrap();
+    let replica = decode_records(receive_replica(&mut silent).body).next().unwrap().unwrap();
     assert_eq!(replica, Record::put(id("a"), "x", StorageLevel::MEMORY_AND_DISK_SER));
     client.client().put(a.id(), &id("b"), "y", StorageLevel::DISK_ONLY).unwrap();
     assert_eq!(put.wait().unwrap().copies, 1);
@@ -272,7 +279,7 @@ fn a_replica_that_is_on_its_way_does_not_bring_a_removed_block_back() {
     let (cluster, mut slow, outsider) = (Cluster::new(), Mock::new(), node(|_| {}));
     cluster.0.register(slow.id()).unwrap();
     let a = cluster.node_with(|config| config.heartbeat = PATIENCE);
-    let (_put, replica) = (a.put_async(&id("a"), "x", TWICE), slow.receive());
+    let (_put, replica) = (a.put_async(&id("a"), "x", TWICE), receive_replica(&mut slow));
     let slow_id = slow.id();
     let report =
         |status| cluster.0.report(slow_id, &[BlockReport::new(id("a"), status, 1)]).unwrap();

@@ -275,3 +275,55 @@ fn a_streamed_put_fails_if_its_file_vanishes_halfway() {
     );
     assert!(!manager.contains(&id("a")));
 }
+
+#[test]
+fn a_directory_that_fails_is_passed_over_and_the_others_keep_their_placement() {
+    let parent = TempDir::new().unwrap();
+    let roots = ["good", "bad"].map(|name| parent.path().join(name));
+    let (manager, _) = store(4 * KIB, |config| config.local_dirs = roots.to_vec());
+    let blocks = Vec::from_iter((0..20).map(BlockId::task_result));
+    let put_all = |level| {
+        for block in blocks.iter() {
+            drop(manager.put(block, noise(1, KIB), level).unwrap());
+        }
+    };
+    let paths = || Vec::from_iter(blocks.iter().map(|block| path_of(&manager, block.name())));
+    put_all(DISK);
+    let healthy = paths();
+    manager.remove(blockwire::BlockSelector::Prefix("task".into())).unwrap();
+
+    fs::remove_dir_all(&roots[1]).and_then(|()| fs::write(&roots[1], "no directory")).unwrap();
+    put_all(DISK);
+    assert_eq!(paths().iter().zip(&healthy).filter(|(now, before)| now == before).count(), 10);
+    assert!(paths().iter().all(|path| path.starts_with(&roots[0])));
+    (0..20).for_each(|n| {
+        drop(
+            manager
+                .put(&BlockId::rdd(n, 0), noise(2, KIB), StorageLevel::MEMORY_AND_DISK_SER)
+                .unwrap(),
+        );
+    });
+    assert!((0..20).all(|n| manager.get(&BlockId::rdd(n, 0)).unwrap() == Some(noise(2, KIB))));
+}
+
+#[test]
+fn a_victim_that_cannot_spill_stays_and_lets_others_go() {
+    let (manager, _root) = store(MIB, |config| config.disk_quota = Some(100 << 10));
+    manager.put(&id("stuck"), noise(1, 500 * KIB), StorageLevel::MEMORY_AND_DISK_SER).unwrap();
+    (0..20).for_each(|n| {
+        drop(
+            manager
+                .put(&BlockId::task_result(n), noise(n, 200 * KIB), StorageLevel::MEMORY_ONLY_SER)
+                .unwrap(),
+        );
+    });
+    assert!(manager.get(&id("stuck")).unwrap() == Some(noise(1, 500 * KIB)));
+}
+
+#[test]
+fn a_live_nodes_directory_is_locked_against_cleaners() {
+    let (_manager, root) = store(0, |_| {});
+    let directory =
+        File::open(fs::read_dir(&root).unwrap().next().unwrap().unwrap().path()).unwrap();
+    assert!(matches!(directory.try_lock(), Err(fs::TryLockError::WouldBlock)));
+}

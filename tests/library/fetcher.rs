@@ -64,8 +64,8 @@ fn a_block_that_fails_comes_from_its_replica() {
     let fetched = reducer
         .fetch((0..10).map(|n| (dead.id(), BlockId::shuffle(0, n, 0), 1)), FetchConfig::default());
     assert_eq!(fetched.filter(|(_, bytes)| bytes.as_ref().unwrap() == "x").count(), 10);
-    // Three tries at the dead node, and a batch for each of at most two holders.
-    assert!(reducer.connection_manager().stats().messages_sent <= 3 + 2 + replicas_taken);
+    // Three tries at the dead node, a batch for each of at most two holders, and acks to the replicas and their probe.
+    assert!(reducer.connection_manager().stats().messages_sent <= 3 + 2 + replicas_taken + 1);
 }
 
 #[test]
@@ -137,6 +137,9 @@ fn a_block_whose_only_holder_has_left_is_not_found_rather_than_worth_retrying() 
     let not_found = results.filter(|(_, result)| !result.as_ref().is_ok_and(|bytes| bytes == "x"));
     assert_eq!(
         not_found.map(|(_, result)| result.unwrap_err().to_string()).collect::<Vec<_>>(),
-        ["block gone not found"; 2]
+        [
+            "block gone not found".to_owned(),
+            format!("block gone not found: its holder {} is lost", dead.id())
+        ]
     );
 }

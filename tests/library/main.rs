@@ -14,6 +14,7 @@ mod link;
 mod login;
 mod memory;
 mod nodes;
+mod outages;
 mod promises;
 mod recordings;
 mod shuffle;

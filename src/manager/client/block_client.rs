@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use log::warn;
+use serde::de::DeserializeOwned;
 
 use super::batch::BatchGet;
 use super::control::Control;
@@ -16,14 +18,13 @@ use super::put::{Put, PutReceipt};
 use super::retry::{Exchange, Patience, Retrying};
 use super::stream::{BlockStream, Channel};
 use crate::block::{BlockId, BlockSelector, StorageLevel};
-use crate::manager::failover::Failover;
+use crate::cluster::{Failover, Step};
+use crate::manager::lookup::{Lookup, pass_listing, pass_miss};
 use crate::manager::protocol::NodeCall;
-use crate::manager::{Error, NodeStatus};
-use crate::master::BlockManagerMaster;
+use crate::manager::{BlockPage, Error, NodeStatus};
+use crate::master::RemoteMaster;
 use crate::net::{Body, CancelOnDrop, ConnectionManagerId, MessageSender, Promise, Resolver};
-
-/// Enough for a replica, and a repair from that replica. Puts that keep coming cannot prolong it.
-const REMOVAL_ROUNDS: usize = 3;
+use crate::wire::Replica;
 
 /// Puts blocks to other nodes and gets them back. The nodes may be blockwire or Spark.
 ///
@@ -45,12 +46,17 @@ const REMOVAL_ROUNDS: usize = 3;
 pub struct BlockClient {
     sender: MessageSender,
     patience: Patience,
+    lookup: Option<Arc<Lookup>>,
 }
 
 impl BlockClient {
     /// A client that sends through `sender`, with its timeout and its way of waiting for room.
     pub fn new(sender: MessageSender) -> Self {
-        Self { sender, patience: Patience { reconnects: 2, while_busy: Duration::from_secs(30) } }
+        Self {
+            sender,
+            patience: Patience { reconnects: 2, while_busy: Duration::from_secs(30) },
+            lookup: None,
+        }
     }
 
     /// The same client, which retries a refused or lost connection this many times, and a busy
@@ -58,6 +64,14 @@ impl BlockClient {
     #[must_use]
     pub fn with_retries(self, reconnects: u8, while_busy: Duration) -> Self {
         Self { patience: Patience { reconnects, while_busy }, ..self }
+    }
+
+    /// The same client, which asks `master` where a block is once the holders that a get or a stream
+    /// was given have not delivered it. It need be given none.
+    #[must_use]
+    pub fn with_master(self, master: RemoteMaster) -> Self {
+        let (sender, thread) = (self.sender.clone(), self.sender.threads().engine.clone());
+        self.with_lookup(Lookup::new(Arc::new(master.without_waiting()), sender, thread))
     }
 
     /// Stores a block at `peer`. Success means that the node holds a block of that name.
@@ -80,7 +94,7 @@ impl BlockClient {
         level: StorageLevel,
     ) -> Promise<PutReceipt, Error> {
         let data = data.into();
-        self.put_own_async(peer, id, move || data.clone().into(), level)
+        self.put_own_async(peer, id, move || data.clone().into(), level, None)
     }
 
     /// Like [`put_async`](Self::put_async), for a block that is not in memory. `data` is called for
@@ -121,6 +135,7 @@ impl BlockClient {
             data,
             has_engine_code: true,
             level,
+            replica: None,
             resolver,
         })
     }
@@ -212,7 +227,7 @@ impl BlockClient {
         id: &BlockId,
     ) -> Promise<Option<Bytes>, Error> {
         let (resolver, promise) = self.sender.promise();
-        self.clone().try_holders(Failover::new(holders), id.clone(), Self::get_async, resolver);
+        self.clone().try_holders(self.failover(holders), id.clone(), Self::get_async, resolver);
         promise
     }
 
@@ -259,7 +274,7 @@ impl BlockClient {
                 resolver,
             })
         };
-        self.clone().try_holders(Failover::new(holders), id.clone(), get, resolver);
+        self.clone().try_holders(self.failover(holders), id.clone(), get, resolver);
         promise
     }
 
@@ -285,42 +300,22 @@ impl BlockClient {
         peer: ConnectionManagerId,
         blocks: impl Into<BlockSelector>,
     ) -> Promise<usize, Error> {
-        self.begin(peer, |resolver| Control {
-            call: NodeCall::Remove { blocks: blocks.into() },
-            resolver,
-        })
+        self.control(peer, NodeCall::Remove { blocks: blocks.into() })
     }
 
-    /// Removes blocks from every node that holds any, and says how many copies went.
-    /// If a node cannot be reached, the others are still cleared.
-    pub fn remove_everywhere(
+    /// Page `number` of the blocks at `peer` whose names start with `prefix`. The first is 0.
+    pub fn list_async(
         &self,
-        master: &dyn BlockManagerMaster,
-        blocks: impl Into<BlockSelector>,
-    ) -> Result<usize, Error> {
-        let blocks = blocks.into();
-        let (mut total, mut failures) = (0_usize, Vec::new());
-        // A node answers once its replicas have landed, and the next round finds those.
-        for _ in 0..REMOVAL_ROUNDS {
-            let mut holders = master.holders(&blocks)?;
-            holders.retain(|holder| failures.iter().all(|(failed, _)| failed != holder));
-            if holders.is_empty() {
-                break;
-            }
-            let remove = |peer| (peer, self.remove_async(peer, blocks.clone()));
-            for (peer, removal) in holders.into_iter().map(remove).collect::<Vec<_>>() {
-                match removal.wait() {
-                    Ok(count) => total = total.saturating_add(count),
-                    Err(cause) => failures.push((peer, cause)),
-                }
-            }
-        }
-        failures.pop().map_or(Ok(total), |(_, cause)| Err(cause))
+        peer: ConnectionManagerId,
+        prefix: &str,
+        number: usize,
+    ) -> Promise<BlockPage, Error> {
+        self.control(peer, NodeCall::List { prefix: prefix.into(), page: number })
     }
 
     /// The counters of `peer`.
     pub fn status_async(&self, peer: ConnectionManagerId) -> Promise<NodeStatus, Error> {
-        self.begin(peer, |resolver| Control { call: NodeCall::Status, resolver })
+        self.control(peer, NodeCall::Status)
     }
 
     /// A put whose `data` is ours, and so may be called on the loop.
@@ -330,6 +325,7 @@ impl BlockClient {
         id: &BlockId,
         data: impl Fn() -> Body + Send + 'static,
         level: StorageLevel,
+        replica: Option<Replica>,
     ) -> Promise<PutReceipt, Error> {
         let data = move || Ok(data());
         self.begin(peer, |resolver| Put {
@@ -337,6 +333,7 @@ impl BlockClient {
             data,
             has_engine_code: false,
             level,
+            replica,
             resolver,
         })
     }
@@ -355,6 +352,34 @@ impl BlockClient {
         (Self { sender, ..self }, cancel)
     }
 
+    pub(in crate::manager) fn with_lookup(self, lookup: Arc<Lookup>) -> Self {
+        Self { lookup: Some(lookup), ..self }
+    }
+
+    pub(in crate::manager) fn lookup(&self) -> Option<&Arc<Lookup>> {
+        self.lookup.as_ref()
+    }
+
+    pub(in crate::manager) fn failover(
+        &self,
+        holders: Vec<ConnectionManagerId>,
+    ) -> Failover<Error> {
+        Failover::new(holders, self.lookup.is_some(), self.sender.config().failover_timeout)
+    }
+
+    /// The same client, whose requests fail once their peer has been silent for `limit`.
+    pub(in crate::manager) fn hasty(&self, limit: Option<Duration>) -> Self {
+        Self { sender: self.sender.clone().with_silence_limit(limit), ..self.clone() }
+    }
+
+    pub(super) fn control<T: DeserializeOwned + Send + 'static>(
+        &self,
+        peer: ConnectionManagerId,
+        call: NodeCall,
+    ) -> Promise<T, Error> {
+        self.begin(peer, |resolver| Control { call, resolver })
+    }
+
     fn begin<T, X: Exchange>(
         &self,
         peer: ConnectionManagerId,
@@ -367,23 +392,50 @@ impl BlockClient {
 
     fn try_holders<T: Send + 'static>(
         self,
-        mut failover: Failover,
+        mut failover: Failover<Error>,
         id: BlockId,
         get: impl Fn(&Self, ConnectionManagerId, &BlockId) -> Promise<Option<T>, Error> + Send + 'static,
         resolver: Resolver<Option<T>, Error>,
     ) {
-        let Some(holder) = failover.next_holder() else {
-            return resolver.settle(failover.conclude(&id).map(|()| None));
-        };
-        // Another holder is a better bet than dialling this one again.
-        let hasty =
-            failover.has_more().then(|| self.clone().with_retries(0, Duration::from_secs(1)));
-        get(hasty.as_ref().unwrap_or(&self), holder, &id).then(move |result| match result {
-            Ok(Some(block)) => resolver.settle(Ok(Some(block))),
-            missed => match failover.note_miss(missed.err()) {
-                Ok(()) => self.for_follow_ups().try_holders(failover, id, get, resolver),
-                Err(own) => resolver.settle(Err(own)),
-            },
-        });
+        match failover.poll_step() {
+            Step::Ask { holder, silence_limit, has_others } => {
+                let client = self.hasty(silence_limit);
+                // Another holder is a better bet than dialling this one again.
+                let client = if has_others {
+                    client.with_retries(0, Duration::from_secs(1))
+                } else {
+                    client
+                };
+                get(&client, holder, &id).then(move |result| {
+                    let failure = match result {
+                        Ok(Some(block)) => return resolver.settle(Ok(Some(block))),
+                        missed => missed.err(),
+                    };
+                    match (pass_miss(&mut failover, holder, failure.clone()), failure, &self.lookup)
+                    {
+                        (Err(own), ..) => return resolver.settle(Err(own)),
+                        (_, Some(cause), Some(lookup)) => lookup.note_failover(&id, &cause),
+                        (_, Some(cause), None) if has_others => {
+                            warn!("looking for block {id} elsewhere: {cause}");
+                        }
+                        _ => {}
+                    }
+                    self.for_follow_ups().try_holders(failover, id, get, resolver);
+                });
+            }
+            Step::Locate { pause, is_first } => {
+                let lookup =
+                    self.lookup.as_ref().expect("only a failover with a master asks for it");
+                lookup.locate(vec![id.clone()], !is_first, pause).then(move |listing| {
+                    pass_listing(&mut failover, &listing, 0);
+                    self.for_follow_ups().try_holders(failover, id, get, resolver);
+                });
+            }
+            Step::GiveUp { mut failures, .. } => resolver.settle(match failures[..] {
+                [] => Ok(None),
+                [Error::Master(_)] => Err(failures.remove(0)),
+                _ => Err(Error::Unreachable { id, failures }),
+            }),
+        }
     }
 }

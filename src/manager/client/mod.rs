@@ -7,6 +7,7 @@ mod get;
 mod get_streamed;
 mod part;
 mod put;
+mod removal;
 mod retry;
 mod stream;
 

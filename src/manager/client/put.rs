@@ -9,7 +9,7 @@ use crate::block::{BlockId, StorageLevel};
 use crate::manager::Error;
 use crate::manager::protocol::record_body;
 use crate::net::{AckUse, Body, ConnectionManagerId, NetError, Resolver};
-use crate::wire::{PutResult, RecordKind, decode_records};
+use crate::wire::{PutResult, RecordKind, Replica, decode_records, encode_records};
 
 /// What a node says of a put that it accepted. Spark says nothing, which reads as all being well.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,13 +26,19 @@ pub(super) struct Put<F> {
     pub data: F,
     pub has_engine_code: bool,
     pub level: StorageLevel,
+    /// Dropped for a peer that has no link, and so would not know the record.
+    pub replica: Option<Replica>,
     pub resolver: Resolver<PutReceipt, Error>,
 }
 
 impl<F: Fn() -> io::Result<Body> + Send + 'static> Exchange for Put<F> {
     fn request(&mut self) -> Result<(Body, AckUse), NetError> {
         let data = open_stream(&self.data).map_err(NetError::Body)?;
-        Ok((record_body(RecordKind::Put(self.level.into()), &self.id, data), AckUse::Incidental))
+        let put = record_body(RecordKind::Put(self.level.into()), &self.id, data);
+        let Some(replica) = self.replica else { return Ok((put, AckUse::Incidental)) };
+        let mut body = Body::from(encode_records([&replica.to_record()]));
+        body.append(put);
+        Ok((body.only_on_link(), AckUse::Incidental))
     }
 
     fn has_engine_code(&self) -> bool {
@@ -40,6 +46,9 @@ impl<F: Fn() -> io::Result<Body> + Send + 'static> Exchange for Put<F> {
     }
 
     fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {
+        if self.replica.is_some() && matches!(ack, Err(NetError::NoLink { .. })) {
+            return Some(Self { replica: None, ..self });
+        }
         let read = |ack| {
             let mut receipt =
                 PutReceipt { other_bytes_held: false, copies: self.level.replication() };

@@ -80,7 +80,7 @@ impl Channel {
                 Err(NetError::Sink(other_bytes().into()).into())
             }
             Ok(Some(_)) => Ok(()),
-            Ok(None) => Err(Error::NotFound { id }),
+            Ok(None) => Err(Error::NotFound { id, lost_holder: None }),
             Err(error) => Err(error),
         });
         self.wake_consumer(state);

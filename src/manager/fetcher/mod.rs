@@ -14,12 +14,15 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 pub use self::schedule::FetchConfig;
 use self::schedule::{Request, Schedule, Wanted, charge_for};
 use super::client::BatchResults;
-use super::failover::Failover;
+use super::lookup::{Listing, pass_listing, pass_miss};
 use super::node::Node;
 use super::{BlockClient, Error};
 use crate::block::BlockId;
 use crate::buffer::aligned;
+use crate::cluster::{Failover, Step};
 use crate::net::{CancelOnDrop, ConnectionManagerId, Promise};
+use slab::Slab;
+use std::time::{Duration, Instant};
 
 /// Yields exactly one result for each block, in the order of arrival. It is an iterator, and
 /// [`into_stream`](Self::into_stream) suits asynchronous code. Dropping it stops its transfers.
@@ -36,7 +39,7 @@ use crate::net::{CancelOnDrop, ConnectionManagerId, Promise};
 /// }
 /// # Ok::<(), blockwire::Error>(())
 /// ```
-pub struct Fetcher(Arc<Fetch>, #[allow(dead_code, reason = "it is only dropped")] CancelOnDrop);
+pub struct Fetcher(Arc<Fetch>);
 
 type Fetched = (BlockId, Result<Bytes, Error>);
 
@@ -54,8 +57,17 @@ struct State {
     /// Each with its charge, which is released when the consumer takes it.
     arrived: VecDeque<(Fetched, u64)>,
     untaken: usize,
-    waker: Option<Waker>,
+    /// Present while a task waits for a block, with the time at which it began to.
+    waker: Option<(Waker, Instant)>,
+    /// The blocks that the master is yet to be asked about, and those of each query that is out.
+    to_locate: (Vec<Searched>, Duration),
+    locating: Slab<Vec<Searched>>,
+    /// Dropping it ends the requests that are out. It is gone once the deadline has passed.
+    transfers: Option<CancelOnDrop>,
 }
+
+/// A block that its first node has not delivered.
+type Searched = (Wanted, Box<Failover<Error>>);
 
 impl Fetcher {
     pub(super) fn start(
@@ -67,13 +79,23 @@ impl Fetcher {
     ) -> Self {
         let mut schedule = Schedule::new(config);
         let mut untaken = 0;
+        let silence_limit = client.lookup().map(|_| client.sender().config().failover_timeout);
         for (peer, id, size) in blocks {
-            schedule.add(peer, Wanted::new(id, size));
+            schedule.add(peer, Wanted::new(id, size), silence_limit);
             untaken += 1;
         }
         schedule.shuffle_turns();
-        let state = Mutex::new(State { schedule, arrived: VecDeque::new(), untaken, waker: None });
-        let (client, cancel) = client.cancellable();
+        let ((client, cancel), (arrived, waker, to_locate, locating)) =
+            (client.cancellable(), Default::default());
+        let state = Mutex::new(State {
+            schedule,
+            arrived,
+            untaken,
+            waker,
+            to_locate,
+            locating,
+            transfers: Some(cancel),
+        });
         let fetch = Arc::new(Fetch {
             node,
             client: client.for_follow_ups(),
@@ -82,7 +104,14 @@ impl Fetcher {
             arrival: Condvar::new(),
         });
         fetch.send_what_fits(fetch.state.lock());
-        Self(fetch, cancel)
+        if let Some(deadline) = config.deadline {
+            let weak = Arc::downgrade(&fetch);
+            fetch
+                .client
+                .sender()
+                .after(deadline, move || weak.upgrade().iter().for_each(Fetch::expire));
+        }
+        Self(fetch)
     }
 
     /// The same results, to await.
@@ -124,7 +153,11 @@ impl Iterator for Fetcher {
 
     fn next(&mut self) -> Option<Fetched> {
         let mut state = self.0.state.lock();
-        self.0.arrival.wait_while(&mut state, |state| state.must_wait());
+        if state.must_wait() {
+            let since = Instant::now();
+            self.0.arrival.wait_while(&mut state, |state| state.must_wait());
+            self.0.node.activity.note_fetch_wait(since);
+        }
         self.0.take(state)
     }
 
@@ -138,10 +171,11 @@ impl futures_core::Stream for FetchStream {
     type Item = (BlockId, Result<Bytes, Error>);
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Fetched>> {
-        let Fetcher(fetch, _) = &self.0;
+        let Fetcher(fetch) = &self.0;
         let mut state = fetch.state.lock();
         if state.must_wait() {
-            state.waker = Some(context.waker().clone());
+            let since = state.waker.as_ref().map_or_else(Instant::now, |(_, since)| *since);
+            state.waker = Some((context.waker().clone(), since));
             return Poll::Pending;
         }
         Poll::Ready(fetch.take(state))
@@ -168,27 +202,37 @@ impl State {
         self.arrived.push_back(((block.id, Ok(bytes)), charge));
     }
 
-    /// Queues a block that a holder has not delivered at its next holder, or fails it.
-    fn fail_over(
-        &mut self,
-        mut block: Wanted,
-        mut failover: Box<Failover>,
-        failure: Option<Error>,
-    ) {
-        let noted = failover.note_miss(failure);
-        if let (Ok(()), Some(holder)) = (&noted, failover.next_holder()) {
-            block.failover = Some(failover);
-            return self.schedule.add(holder, block);
-        }
-        let error = match noted.and_then(|()| failover.conclude(&block.id)) {
-            Ok(()) => Error::NotFound { id: block.id.clone() },
-            // With one holder, its own failure says it all.
-            Err(Error::Unreachable { mut failures, .. }) if failures.len() == 1 => {
-                failures.remove(0)
+    fn fail(&mut self, id: BlockId, error: Error) {
+        self.arrived.push_back(((id, Err(error)), 0));
+    }
+
+    /// Queues a block at its next holder or for the master, or fails it.
+    fn search(&mut self, (mut block, mut failover): Searched) {
+        match failover.poll_step() {
+            _ if self.transfers.is_none() => {
+                self.fail(block.id.clone(), Error::Deadline { id: block.id });
             }
-            Err(error) => error,
-        };
-        self.arrived.push_back(((block.id, Err(error)), 0));
+            Step::Ask { holder, silence_limit, .. } => {
+                block.failover = Some(failover);
+                self.schedule.add(holder, block, silence_limit);
+            }
+            Step::Locate { pause, .. } => {
+                self.to_locate.0.push((block, failover));
+                self.to_locate.1 = self.to_locate.1.max(pause);
+            }
+            Step::GiveUp { mut failures, lost_holder } => {
+                let id = block.id.clone();
+                // Once the master has dropped its only holder, asking again cannot help.
+                let lost_holder = lost_holder.filter(|_| failures.iter().all(Error::is_retryable));
+                let error = match (failures.len(), lost_holder) {
+                    (0, _) | (_, Some(_)) => Error::NotFound { id, lost_holder },
+                    // With one holder, its own failure says it all.
+                    (1, _) => failures.remove(0),
+                    _ => Error::Unreachable { id, failures },
+                };
+                self.fail(block.id, error);
+            }
+        }
     }
 }
 
@@ -209,7 +253,7 @@ impl Fetch {
             let results = if peer == self.own_id {
                 self.read_locally(ids)
             } else {
-                self.client.get_many_async(peer, &ids)
+                self.client.hasty(request.silence_limit).get_many_async(peer, &ids)
             };
             let fetch = Arc::downgrade(self);
             results.then(move |results| {
@@ -239,65 +283,80 @@ impl Fetch {
     ) {
         let mut blocks = request.blocks;
         let mut state = self.state.lock();
-        let mut first_failures = Vec::new();
         state.schedule.charged -= request.charge;
         state.schedule.end_request(peer);
         let results = results.unwrap_or_else(|error| {
             blocks.extend(state.schedule.give_up_on(peer));
             vec![Err(error); blocks.len()]
         });
-        for (mut block, result) in blocks.into_iter().zip(results) {
-            match (result, block.failover.take()) {
-                (Ok(Some(bytes)), _) => state.deliver(block, bytes),
-                (missed, Some(failover)) => state.fail_over(block, failover, missed.err()),
-                (missed, None) => first_failures.push((block, missed.err())),
+        for (block, result) in blocks.into_iter().zip(results) {
+            match result {
+                Ok(Some(bytes)) => state.deliver(block, bytes),
+                missed => self.handle_miss(&mut state, block, peer, missed.err()),
             }
         }
         self.carry_on(state);
-        if !first_failures.is_empty() {
-            self.search_elsewhere(peer, first_failures);
-        }
     }
 
-    fn search_elsewhere(
-        self: &Arc<Self>,
-        failed: ConnectionManagerId,
-        blocks: Vec<(Wanted, Option<Error>)>,
+    fn handle_miss(
+        &self,
+        state: &mut State,
+        mut block: Wanted,
+        peer: ConnectionManagerId,
+        failure: Option<Error>,
     ) {
-        let ids = || blocks.iter().map(|(block, _)| block.id.clone()).collect();
-        let holders = self.node.cluster.as_ref().map_or_else(
-            || Promise::settled(Ok(Vec::new())),
-            |cluster| cluster.lookup.locate(ids()),
-        );
-        let fetch = Arc::downgrade(self);
-        holders.then(move |holders| {
-            let Some(fetch) = fetch.upgrade() else { return };
-            let mut answers = holders.map(Vec::into_iter);
-            let mut state = fetch.state.lock();
-            for (block, mut failure) in blocks {
-                let listed = answers.as_mut().ok().and_then(Iterator::next);
-                // Once the master has dropped its only holder, asking again cannot help.
-                failure.take_if(|failure| {
-                    failure.is_retryable() && listed.as_ref().is_some_and(Vec::is_empty)
-                });
-                let own = fetch.node.store.describe(&block.id).map(|_| fetch.own_id);
-                let holders = own.into_iter().chain(listed.unwrap_or_default());
-                let mut failover =
-                    Box::new(Failover::new(holders.filter(|&holder| holder != failed).collect()));
-                let last =
-                    failover.note_miss(failure).err().or_else(|| answers.as_ref().err().cloned());
-                state.fail_over(block, failover, last);
-            }
-            fetch.carry_on(state);
+        let mut failover = block.failover.take().unwrap_or_else(|| {
+            let is_here = peer != self.own_id && self.node.store.describe(&block.id).is_some();
+            Box::new(self.client.failover(Vec::from_iter(is_here.then_some(self.own_id))))
         });
+        match (pass_miss(&mut failover, peer, failure.clone()), failure, self.client.lookup()) {
+            (Err(own), ..) if state.transfers.is_some() => return state.fail(block.id, own),
+            (Ok(()), Some(cause), Some(lookup)) => lookup.note_failover(&block.id, &cause),
+            _ => {}
+        }
+        state.search((block, failover));
+    }
+
+    fn handle_listing(self: &Arc<Self>, query: usize, listing: &Result<Listing, Error>) {
+        let mut state = self.state.lock();
+        for (position, (block, mut failover)) in
+            state.locating.try_remove(query).into_iter().flatten().enumerate()
+        {
+            pass_listing(&mut failover, listing, position);
+            state.search((block, failover));
+        }
+        self.carry_on(state);
+    }
+
+    fn expire(self: &Arc<Self>) {
+        let mut state = self.state.lock();
+        let transfers = state.transfers.take();
+        let mut blocks = state.schedule.give_up_on_all();
+        blocks.extend(state.locating.drain().flatten().map(|(block, _)| block));
+        for Wanted { id, .. } in blocks {
+            state.fail(id.clone(), Error::Deadline { id });
+        }
+        self.carry_on(state);
+        drop(transfers);
     }
 
     fn carry_on(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
-        let waker = state.waker.take();
+        let (blocks, pause) = std::mem::take(&mut state.to_locate);
+        let ids = Vec::from_iter(blocks.iter().map(|(block, _)| block.id.clone()));
+        let query = (!ids.is_empty()).then(|| state.locating.insert(blocks));
+        let has_arrivals = !state.arrived.is_empty();
+        let waker = state.waker.take_if(|_| has_arrivals);
         self.arrival.notify_one();
         self.send_what_fits(state);
-        if let Some(waker) = waker {
+        if let Some((waker, since)) = waker {
+            self.node.activity.note_fetch_wait(since);
             waker.wake();
+        }
+        if let Some((query, lookup)) = query.zip(self.client.lookup()) {
+            let fetch = Arc::downgrade(self);
+            lookup.locate(ids, true, pause).then(move |listing| {
+                fetch.upgrade().iter().for_each(|fetch| fetch.handle_listing(query, &listing));
+            });
         }
     }
 }

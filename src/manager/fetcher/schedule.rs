@@ -1,11 +1,13 @@
 //! Which request goes out next.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use foldhash::HashMap;
 
 use crate::block::BlockId;
-use crate::manager::failover::Failover;
+use crate::cluster::Failover;
+use crate::manager::Error;
 use crate::net::ConnectionManagerId;
 
 /// Bounds on one [`Fetcher`](super::Fetcher). Start from the default and set the fields you need.
@@ -19,11 +21,19 @@ pub struct FetchConfig {
     pub requests_per_peer: usize,
     /// The blocks in them. The default is 4096.
     pub blocks_per_peer: usize,
+    /// The blocks that have not arrived this long after the fetch began fail with
+    /// [`Error::Deadline`]. The default is no deadline.
+    pub deadline: Option<Duration>,
 }
 
 impl Default for FetchConfig {
     fn default() -> Self {
-        Self { bytes_in_flight: 48 << 20, requests_per_peer: 4, blocks_per_peer: 4096 }
+        Self {
+            bytes_in_flight: 48 << 20,
+            requests_per_peer: 4,
+            blocks_per_peer: 4096,
+            deadline: None,
+        }
     }
 }
 
@@ -39,7 +49,7 @@ pub(super) struct Wanted {
     /// What it counts against the bytes in flight.
     pub charge: u64,
     /// Present once its first node has failed.
-    pub failover: Option<Box<Failover>>,
+    pub failover: Option<Box<Failover<Error>>>,
 }
 
 impl Wanted {
@@ -52,6 +62,8 @@ impl Wanted {
 pub(super) struct Request {
     pub blocks: Vec<Wanted>,
     pub charge: u64,
+    /// How long its node may be silent.
+    pub silence_limit: Option<Duration>,
 }
 
 pub(super) struct Schedule {
@@ -75,12 +87,19 @@ impl Schedule {
         Self { config, peers: HashMap::default(), turns: VecDeque::new(), charged: 0 }
     }
 
-    pub fn add(&mut self, peer: ConnectionManagerId, block: Wanted) {
+    pub fn add(
+        &mut self,
+        peer: ConnectionManagerId,
+        block: Wanted,
+        silence_limit: Option<Duration>,
+    ) {
         // A request is at most a fifth of the budget, so that five nodes can be read at once.
         let most_bytes = self.config.bytes_in_flight / 5;
         let most_blocks = self.config.blocks_per_peer / self.requests_at_once();
         let has_room = |request: &&mut Request| {
-            request.charge + block.charge <= most_bytes && request.blocks.len() < most_blocks
+            request.charge + block.charge <= most_bytes
+                && request.blocks.len() < most_blocks
+                && request.silence_limit == silence_limit
         };
         let requests = &mut self.peers.entry(peer).or_default().requests;
         match requests.back_mut().filter(has_room) {
@@ -89,7 +108,11 @@ impl Schedule {
                 request.blocks.push(block);
             }
             None => {
-                requests.push_back(Request { charge: block.charge, blocks: vec![block] });
+                requests.push_back(Request {
+                    charge: block.charge,
+                    blocks: vec![block],
+                    silence_limit,
+                });
                 self.offer_turn(peer);
             }
         }
@@ -126,6 +149,13 @@ impl Schedule {
         let peer = self.peers.entry(id).or_default();
         peer.has_turn = false;
         peer.requests.drain(..).flat_map(|request| request.blocks).collect()
+    }
+
+    pub fn give_up_on_all(&mut self) -> Vec<Wanted> {
+        Vec::from_iter(self.peers.keys().copied())
+            .into_iter()
+            .flat_map(|id| self.give_up_on(id))
+            .collect()
     }
 
     fn offer_turn(&mut self, id: ConnectionManagerId) {

@@ -6,20 +6,23 @@ mod spool;
 
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
+use std::ops::Range;
 
 use self::answer::{Answer, refusal};
 use self::reply::{BatchReply, WHOLE};
 use self::spool::PutSpool;
-use super::node::Node;
+use super::activity::Operation;
+use super::node::{Node, Put};
 use super::protocol::{NodeCall, is_most_of, unpinned};
-use super::{Error, NodeStatus, PutReport};
+use super::{BlockPage, Error, PutReport};
 use crate::block::{BlockId, StorageLevel};
 use crate::budget::{Account, Permit};
 use crate::net::{
     Body, Handler, Limits, MessageSender, Promise, Refusal, Request, Responder, Spool,
 };
 use crate::store::{Content, Origin, StoreError};
+use crate::wire::Replica;
 use crate::wire::{GetRange, Record, RecordHead, RecordKind, control, decode_records};
 
 /// A larger put could evict so many blocks that the loop would notice.
@@ -30,6 +33,8 @@ const COPIED_WITH_ROOM_FROM: usize = 16 << 10;
 const LARGEST_PASSING_BLOCK: u64 = 64 << 10;
 /// Parsing JSON takes several times its size.
 const LARGEST_CONTROL_MESSAGE: usize = 64 << 10;
+/// A page ends once it has this many.
+const BLOCKS_PER_PAGE: usize = 4096;
 
 /// The connection manager's callback. What needs neither the disk nor another node is answered on
 /// the loop, and the rest on a handler thread.
@@ -58,17 +63,13 @@ impl Handler for BlockManagerWorker {
             self.sole_record(&request.body, request.body.len())?;
         match kind {
             RecordKind::Get if request.is_crowded && self.is_large(&id) => None,
-            RecordKind::Get => {
-                let found = self.node.store.find_now(&id, Origin::Peer).ok()?;
-                Some(reply::sole(&id, &WHOLE, Ok(found), request.dialect))
-            }
+            RecordKind::Get => self.get_now(&id, &WHOLE, request),
             GetRange::KIND if !request.is_crowded => {
                 let GetRange { id, range } = range_asked_in(request)?;
-                let found = self.node.store.find_now(&id, Origin::Peer).ok()?;
-                Some(reply::sole(&id, &range, Ok(found), request.dialect))
+                self.get_now(&id, &range, request)
             }
             RecordKind::Put(level)
-                if self.node.cluster.is_none() && data_len <= LARGEST_PUT_ON_LOOP =>
+                if self.node.member.is_none() && data_len <= LARGEST_PUT_ON_LOOP =>
             {
                 let level =
                     StorageLevel::try_from(level).ok().filter(|level| level.replication() == 1)?;
@@ -76,16 +77,19 @@ impl Handler for BlockManagerWorker {
                     request.body.slice(request.body.len() - data_len..),
                     request.body.len(),
                 );
-                self.node.store.put_now(&id, data, level).then(|| Ok(Body::default()))
+                let put = || self.node.store.put_now(&id, data, level).then(|| Ok(Body::default()));
+                self.node.activity.time_if_done(Operation::ServePut, put)
             }
             _ => None,
         }
     }
 
-    fn handle(&self, request: Request, responder: Responder) {
+    fn handle(&self, mut request: Request, responder: Responder) {
+        let replica = Replica::leading(&request.body);
+        request.body.advance(replica.map_or(0, |_| Replica::LEN));
         let outcome = match self.survey(&request.body) {
             Ok(Survey { is_control: true, .. }) => return self.control(request.body, responder),
-            survey => survey.and_then(|survey| self.run(&request, &survey)),
+            survey => survey.and_then(|survey| self.run(&request, &survey, replica)),
         };
         match outcome {
             Ok((answer, gots)) => answer.send_once_complete(gots, responder),
@@ -94,8 +98,10 @@ impl Handler for BlockManagerWorker {
     }
 
     fn spool(&self, start: &[u8], size: usize) -> Result<Option<Box<dyn Spool>>, Refusal> {
+        let replica = Replica::leading(start);
+        let skipped = replica.map_or(0, |_| Replica::LEN);
         let Some(RecordHead { kind: RecordKind::Put(level), id, data_len }) =
-            self.sole_record(start, size)
+            self.sole_record(&start[skipped..], size - skipped)
         else {
             return Ok(None);
         };
@@ -107,7 +113,8 @@ impl Handler for BlockManagerWorker {
         if level.uses_memory() && fits_whole && size <= budget.requests.room() {
             return Ok(None);
         }
-        let spool = PutSpool::new(Arc::clone(&self.node), id, level, size - data_len, data_len);
+        let put = Put { id, level, replica, timer: self.node.activity.time(Operation::ServePut) };
+        let spool = PutSpool::new(Arc::clone(&self.node), put, size - data_len, data_len);
         Ok(Some(Box::new(spool.map_err(refusal)?)))
     }
 }
@@ -121,11 +128,20 @@ impl BlockManagerWorker {
         &self.sender.config().limits
     }
 
+    fn get_now(
+        &self,
+        id: &BlockId,
+        range: &Range<u64>,
+        request: &Request,
+    ) -> Option<Result<Body, Refusal>> {
+        self.node.activity.time_if_done(Operation::ServeGet, || {
+            let found = self.node.store.find_now(id, Origin::Peer).ok()?;
+            Some(reply::sole(id, range, Ok(found), request.dialect))
+        })
+    }
+
     fn is_large(&self, id: &BlockId) -> bool {
-        self.node
-            .store
-            .describe(id)
-            .is_some_and(|(_, status)| status.size() > LARGEST_PASSING_BLOCK)
+        self.node.store.describe(id).is_some_and(|held| held.status.size() > LARGEST_PASSING_BLOCK)
     }
 
     /// The head of the only record in a well-formed message of `size` bytes that begins with `start`.
@@ -177,7 +193,9 @@ impl BlockManagerWorker {
         &self,
         request @ Request { body, dialect, .. }: &Request,
         survey: &Survey,
+        replica: Option<Replica>,
     ) -> Result<(Answer, Option<Body>), Refusal> {
+        let _timer = (survey.puts == 0).then(|| self.node.activity.time(Operation::ServeGet));
         let (store, budget) = (&self.node.store, self.sender.budget());
         let records = || decode_records(body.clone()).flatten();
         let mut gets =
@@ -201,7 +219,7 @@ impl BlockManagerWorker {
         if reply.is_some() {
             reply::check_size(gets, store, self.limits())?;
         }
-        let waiting = Answer::cost_of(if self.node.cluster.is_some() { survey.puts } else { 0 });
+        let waiting = Answer::cost_of(if self.node.member.is_some() { survey.puts } else { 0 });
         let replicating = if survey.replicates { body.len() + waiting } else { 0 };
         let mut answer = Answer::holding([
             admit(&budget.replicating, replicating, "puts are waiting for their replicas")?,
@@ -219,7 +237,13 @@ impl BlockManagerWorker {
                     if !reply.as_ref().is_some_and(BatchReply::has_failed) =>
                 {
                     let level = level.try_into()?;
-                    let report = self.put(&id, data, level, body.len()).map_err(refusal)?;
+                    let put = Put {
+                        id: id.clone(),
+                        level,
+                        replica,
+                        timer: self.node.activity.time(Operation::ServePut),
+                    };
+                    let report = self.put(put, data, body.len()).map_err(refusal)?;
                     answer.add(id, level, report);
                 }
                 _ => {}
@@ -230,21 +254,32 @@ impl BlockManagerWorker {
 
     fn put(
         &self,
-        id: &BlockId,
+        put: Put,
         data: Bytes,
-        level: StorageLevel,
         message_size: usize,
     ) -> Result<Promise<PutReport, Error>, StoreError> {
-        let data = if !level.uses_memory() {
+        let data = if !put.level.uses_memory() {
             data
         } else if is_most_of(data.len(), message_size) || data.len() < COPIED_WITH_ROOM_FROM {
             unpinned(data, message_size)
         } else {
-            let mut writer = self.node.store.writer_for_peer(id.clone(), level, data.len())?;
-            writer.write(&data)?;
-            return self.node.finish_streamed(id, level, writer);
+            let mut writer = self.node.writer_for_peer(&put, data.len())?;
+            writer.write(&data).inspect_err(|cause| self.node.activity.note_refusal(cause))?;
+            return self.node.finish_streamed(put, writer);
         };
-        self.node.put(id, Content::Bytes(data), level, None, Origin::Peer)
+        self.node.put(put, Content::Bytes(data), None, Origin::Peer)
+    }
+
+    fn list(&self, prefix: &str, first: usize) -> BlockPage {
+        let mut page = BlockPage { blocks: Vec::new(), next: Some(first) };
+        while let Some(number) = page.next.filter(|_| page.blocks.len() < BLOCKS_PER_PAGE) {
+            let blocks = self.node.store.list_page(number);
+            page.next = blocks.as_ref().map(|_| number + 1);
+            page.blocks.extend(
+                blocks.into_iter().flatten().filter(|(id, _)| id.name().starts_with(prefix)),
+            );
+        }
+        page
     }
 
     fn control(&self, body: Bytes, responder: Responder) {
@@ -253,12 +288,22 @@ impl BlockManagerWorker {
         }
         match control::decode(body) {
             Ok(NodeCall::Status) => {
-                responder.reply(control::encode(&NodeStatus {
-                    store: self.node.store.stats(),
-                    traffic: self.sender.stats(),
-                }));
+                responder.reply(control::encode(&self.node.status(self.sender.stats())));
+            }
+            Ok(NodeCall::List { prefix, page }) => {
+                responder.reply(control::encode(&self.list(&prefix, page)));
+            }
+            Ok(NodeCall::CatchUp) => {
+                let Some(member) = &self.node.member else {
+                    return responder.reply(control::encode(&false));
+                };
+                responder.set_working(true);
+                member
+                    .catch_up()
+                    .then(|outcome| responder.reply(control::encode(&outcome.unwrap_or(false))));
             }
             Ok(NodeCall::Remove { blocks }) => {
+                responder.set_working(true);
                 let (count, reported) = self.node.remove(&blocks);
                 reported.then(move |_| responder.reply(control::encode(&count)));
             }

@@ -240,7 +240,13 @@ pub(super) fn check_size(
     limits: &Limits,
 ) -> Result<(), NetError> {
     let size_of = |id| {
-        Some(store.describe(&id)?.1.size().saturating_add(got_head(&id, 0).encoded_len() as u64))
+        Some(
+            store
+                .describe(&id)?
+                .status
+                .size()
+                .saturating_add(got_head(&id, 0).encoded_len() as u64),
+        )
     };
     let (size, limit) =
         (ids.filter_map(size_of).fold(0, u64::saturating_add), limits.largest_message(false));

@@ -4,15 +4,13 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use super::answer::{Answer, refusal, refusal_text};
-use crate::block::{BlockId, StorageLevel};
-use crate::manager::node::Node;
+use crate::manager::node::{Node, Put};
 use crate::net::{Responder, Spool};
 use crate::store::{BlockWriter, StoreError};
 
 pub(super) struct PutSpool {
     node: Arc<Node>,
-    id: BlockId,
-    level: StorageLevel,
+    put: Put,
     /// Bytes of the record's head that have yet to pass.
     head_left: usize,
     writer: BlockWriter,
@@ -21,18 +19,11 @@ pub(super) struct PutSpool {
 impl PutSpool {
     pub fn new(
         node: Arc<Node>,
-        id: BlockId,
-        level: StorageLevel,
+        put: Put,
         head_len: usize,
         data_len: usize,
     ) -> Result<Self, StoreError> {
-        Ok(Self {
-            writer: node.store.writer_for_peer(id.clone(), level, data_len)?,
-            node,
-            id,
-            level,
-            head_left: head_len,
-        })
+        Ok(Self { writer: node.writer_for_peer(&put, data_len)?, node, put, head_left: head_len })
     }
 }
 
@@ -42,6 +33,7 @@ impl Write for PutSpool {
         self.head_left -= skipped;
         self.writer
             .write(&bytes[skipped..])
+            .inspect_err(|cause| self.node.activity.note_refusal(cause))
             .map_err(|error| io::Error::other(refusal_text(&error)))?;
         Ok(bytes.len())
     }
@@ -53,8 +45,9 @@ impl Write for PutSpool {
 
 impl Spool for PutSpool {
     fn finish(self: Box<Self>, responder: Responder) {
-        let Self { node, id, level, writer, .. } = *self;
-        match node.finish_streamed(&id, level, writer) {
+        let Self { node, put, writer, .. } = *self;
+        let (id, level) = (put.id.clone(), put.level);
+        match node.finish_streamed(put, writer) {
             Ok(report) => {
                 let mut answer = Answer::default();
                 answer.add(id, level, report);

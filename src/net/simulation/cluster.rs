@@ -268,9 +268,7 @@ impl Simulation {
 }
 
 fn run_seeds(weather: Weather) {
-    let range = std::env::var("SIMULATION_SEEDS").unwrap_or_else(|_| "0..300".to_owned());
-    let (first, end) = range.split_once("..").expect("SIMULATION_SEEDS is FIRST..END");
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    for seed in crate::simulation_seeds(0..300) {
         let outcome = std::panic::catch_unwind(|| Simulation::run(seed, weather));
         assert!(outcome.is_ok(), "seed {seed} failed");
     }

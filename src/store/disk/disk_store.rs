@@ -14,7 +14,7 @@ use log::warn;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::file::{Place, SharedFile, StoredFile, remove_file};
-use super::layout::DiskBlockManager;
+use super::layout::{DiskBlockManager, Root};
 use super::space::{Quota, Space};
 use crate::block::{BlockId, shrink_if_sparse};
 use crate::budget::{Account, BLOCK_OVERHEAD, Budget, Permit};
@@ -38,9 +38,9 @@ pub(in crate::store) struct DiskStore {
     index: Account,
     files_begun: AtomicU64,
     warned_at: Mutex<Option<Instant>>,
-    /// The generation of the file under each block's name. Renames and deletions hold its stripe,
+    /// The generation and the root of the file under each block's name. Renames and deletions hold its stripe,
     /// so a slow thread never replaces or deletes the file of a later put.
-    owners: [Mutex<HashMap<BlockId, u64>>; 32],
+    owners: [Mutex<HashMap<BlockId, (u64, Root)>>; 32],
 }
 
 impl DiskStore {
@@ -50,18 +50,15 @@ impl DiskStore {
         budget: &Arc<Budget>,
         tmpfs: &Account,
     ) -> Result<Arc<Self>, StoreError> {
-        Ok(Self::new(DiskBlockManager::create(roots, ".blockwire.lock")?, quota, budget, tmpfs))
+        Ok(Self::new(DiskBlockManager::create(roots)?, quota, budget, tmpfs))
     }
 
-    /// The directory may be a mount that other machines share, and their locks cannot be seen.
     pub fn off_heap(
         root: &Path,
         budget: &Arc<Budget>,
         tmpfs: &Account,
     ) -> Result<Arc<Self>, StoreError> {
-        let lock_name =
-            format!(".blockwire-{}.lock", sysinfo::System::host_name().unwrap_or_default());
-        Ok(Self::new(DiskBlockManager::create(&[root.into()], &lock_name)?, None, budget, tmpfs))
+        Ok(Self::new(DiskBlockManager::create(&[root.into()])?, None, budget, tmpfs))
     }
 
     fn new(
@@ -81,12 +78,17 @@ impl DiskStore {
     }
 
     pub fn shared_file(&self, name: &str) -> Arc<SharedFile> {
-        Arc::new(SharedFile::new(self.layout.directory_of(name).join(name), self.empty_space(name)))
+        let root = self.layout.root_for(name, &[]).unwrap_or_default();
+        Arc::new(SharedFile::new(
+            self.layout.directory_of(name, root).join(name),
+            root,
+            self.empty_space(root),
+        ))
     }
 
     pub fn segment(&self, id: &BlockId, file: &StoredFile) -> FileSegment {
         let path = match &file.place {
-            Place::Own { generation, .. } => self.layout.path_of(id, *generation),
+            Place::Own { generation, root, .. } => self.layout.path_of(id, *generation, *root),
             Place::Aside(path) => path.to_path_buf(),
             Place::Shared(shared) => shared.path.clone(),
         };
@@ -99,14 +101,20 @@ impl DiskStore {
 
     /// A segment of a shared file takes its space until the whole file goes.
     pub fn delete(&self, id: &BlockId, file: &StoredFile) {
-        let Place::Own { generation, ref space } = file.place else { return };
+        let Place::Own { generation, root, ref space } = file.place else { return };
         self.quota.note_deleted(space);
         let mut owners = self.owners_of(id);
-        if owners.get(id) == Some(&generation) {
+        if owners.get(id) == Some(&(generation, root)) {
             owners.remove(id);
             shrink_if_sparse(&mut owners);
-            remove_file(&self.layout.path_of(id, generation));
+            remove_file(&self.layout.path_of(id, generation, root));
         }
+    }
+
+    /// The quota, the space that files take, and the space that is left.
+    pub fn space(&self) -> (Option<u64>, u64, u64) {
+        let (limit, used) = self.quota.limit_and_use();
+        (limit, used, self.layout.free_space())
     }
 
     pub fn close(&self) {
@@ -121,12 +129,12 @@ impl DiskStore {
         &self.layout
     }
 
-    pub(super) fn next_aside_path(&self, id: &BlockId) -> PathBuf {
-        self.layout.aside_path(id, self.files_begun.fetch_add(1, Relaxed))
+    pub(super) fn next_aside_path(&self, root: Root) -> PathBuf {
+        self.layout.aside_path(root, self.files_begun.fetch_add(1, Relaxed))
     }
 
-    pub(super) fn empty_space(&self, name: &str) -> Space {
-        self.quota.empty_space(self.layout.file_system_of(name))
+    pub(super) fn empty_space(&self, root: Root) -> Space {
+        self.quota.empty_space(self.layout.file_system_of(root))
     }
 
     /// The memory that remembering a block's file takes. Each span's checksum is 4 bytes.
@@ -139,18 +147,19 @@ impl DiskStore {
         aside: &Path,
         id: &BlockId,
         generation: u64,
+        root: Root,
     ) -> Result<(), StoreError> {
         let mut owners = self.owners_of(id);
-        let path = self.layout.path_of(id, generation);
+        let path = self.layout.path_of(id, generation, root);
         let owner = owners.get(id).copied();
-        if owner > Some(generation) {
+        if owner.is_some_and(|(later, _)| later > generation) {
             remove_file(aside);
             return Ok(());
         }
         self.layout.make_file(&path, || fs::rename(aside, &path))?;
-        owners.insert(id.clone(), generation);
-        // A name that had to be shortened has another path in each generation.
-        if let Some(old) = owner.map(|old| self.layout.path_of(id, old))
+        owners.insert(id.clone(), (generation, root));
+        // A name that had to be shortened has another path in each generation, as may one whose root has failed.
+        if let Some(old) = owner.map(|(old, root)| self.layout.path_of(id, old, root))
             && old != path
         {
             remove_file(&old);
@@ -158,7 +167,7 @@ impl DiskStore {
         Ok(())
     }
 
-    fn owners_of(&self, id: &BlockId) -> MutexGuard<'_, HashMap<BlockId, u64>> {
+    fn owners_of(&self, id: &BlockId) -> MutexGuard<'_, HashMap<BlockId, (u64, Root)>> {
         self.owners[FixedState::default().hash_one(id) as usize % self.owners.len()].lock()
     }
 

@@ -9,6 +9,7 @@ use log::warn;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::layout::Root;
 use super::space::Space;
 use crate::budget::Permit;
 
@@ -26,6 +27,7 @@ pub(super) enum Place {
     /// The file named for the block.
     Own {
         generation: u64,
+        root: Root,
         space: Space,
     },
     /// A file that has not been given that name yet.
@@ -88,14 +90,15 @@ impl StoredFile {
 /// A file that holds the segments of many blocks. It is deleted when nothing refers to it.
 pub(in crate::store) struct SharedFile {
     pub(super) path: PathBuf,
+    pub(super) root: Root,
     /// The end of the last segment that was committed.
     pub(super) len: Mutex<u64>,
     pub(super) space: Mutex<Space>,
 }
 
 impl SharedFile {
-    pub(super) fn new(path: PathBuf, space: Space) -> Self {
-        Self { path, len: Mutex::new(0), space: Mutex::new(space) }
+    pub(super) fn new(path: PathBuf, root: Root, space: Space) -> Self {
+        Self { path, root, len: Mutex::new(0), space: Mutex::new(space) }
     }
 }
 

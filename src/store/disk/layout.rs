@@ -1,10 +1,11 @@
 //! Which file holds which block, by Spark's placement.
 
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use log::warn;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use super::scratch::ScratchDir;
 use super::space::FileSystem;
@@ -15,20 +16,25 @@ const SUBDIRECTORIES: usize = 64;
 /// File systems allow 255 bytes, and a shortened name needs room for its ending.
 const LONGEST_NAME: usize = 220;
 
+/// How long a directory that has failed is passed over.
+const REST_AFTER_FAILURE: Duration = Duration::from_secs(10);
+
+/// A directory's place among the local ones.
+pub(super) type Root = u16;
+
 pub(super) struct DiskBlockManager {
     dirs: Vec<(ScratchDir, FileSystem)>,
+    failed_at: Mutex<Vec<Option<Instant>>>,
     /// Held for reading while a file is made, so that none appears after the directories are deleted.
     is_closed: RwLock<bool>,
 }
 
 impl DiskBlockManager {
     /// Skips the roots that cannot be used, and fails only if that is all of them.
-    pub fn create(roots: &[PathBuf], lock_name: &str) -> Result<Self, StoreError> {
+    pub fn create(roots: &[PathBuf]) -> Result<Self, StoreError> {
         let (mut dirs, mut errors) = (Vec::new(), Vec::new());
         for root in roots {
-            match ScratchDir::create(root, lock_name)
-                .and_then(|dir| Ok((dir, FileSystem::of(root)?)))
-            {
+            match ScratchDir::create(root).and_then(|dir| Ok((dir, FileSystem::of(root)?))) {
                 Ok(dir) => dirs.push(dir),
                 Err(cause) => errors
                     .push(StoreError::UnusableRoot { path: root.clone(), cause: cause.into() }),
@@ -42,27 +48,56 @@ impl DiskBlockManager {
         for error in &errors {
             warn!("{error}");
         }
-        failure.map_or(Ok(Self { dirs, is_closed: RwLock::new(false) }), Err)
+        let failed_at = Mutex::new(vec![None; dirs.len()]);
+        failure.map_or(Ok(Self { dirs, failed_at, is_closed: RwLock::new(false) }), Err)
     }
 
-    pub fn directory_of(&self, name: &str) -> PathBuf {
-        let (root, subdirectory) = placement(name, self.dirs.len());
-        self.dirs[root].0.path().join(format!("{subdirectory:02x}"))
+    /// Where a file of that name should go, apart from the roots that it has `tried`: where Spark
+    /// would put it, or else in the next that has not failed lately.
+    pub fn root_for(&self, name: &str, tried: &[Root]) -> Option<Root> {
+        let (count, failed_at) = (self.dirs.len(), self.failed_at.lock());
+        let first = placement(name, count).0;
+        let untried = (first..first + count)
+            .map(|root| (root % count) as Root)
+            .filter(|root| !tried.contains(root));
+        untried.min_by_key(|&root| {
+            failed_at[usize::from(root)].is_some_and(|at| at.elapsed() < REST_AFTER_FAILURE)
+        })
     }
 
-    pub fn file_system_of(&self, name: &str) -> FileSystem {
-        self.dirs[placement(name, self.dirs.len()).0].1
+    pub fn note_failure(&self, root: Root) {
+        self.failed_at.lock()[usize::from(root)] = Some(Instant::now());
     }
 
-    pub fn path_of(&self, id: &BlockId, generation: u64) -> PathBuf {
-        self.directory_of(id.name()).join(file_name(id.name(), generation))
+    pub fn directory_of(&self, name: &str, root: Root) -> PathBuf {
+        let (_, subdirectory) = placement(name, self.dirs.len());
+        self.dirs[usize::from(root)].0.path().join(format!("{subdirectory:02x}"))
+    }
+
+    pub fn file_system_of(&self, root: Root) -> FileSystem {
+        self.dirs[usize::from(root)].1
+    }
+
+    pub fn path_of(&self, id: &BlockId, generation: u64, root: Root) -> PathBuf {
+        self.directory_of(id.name(), root).join(file_name(id.name(), generation))
     }
 
     /// Where a file waits for its name. That directory stays nearly empty, which saves half of the
     /// searches that making and renaming a small file would take among the blocks.
-    pub fn aside_path(&self, id: &BlockId, number: u64) -> PathBuf {
-        let (root, _) = placement(id.name(), self.dirs.len());
-        self.dirs[root].0.path().join(format!(".partial/{number}"))
+    pub fn aside_path(&self, root: Root, number: u64) -> PathBuf {
+        self.dirs[usize::from(root)].0.path().join(format!(".partial/{number}"))
+    }
+
+    /// A file system that holds several of the directories counts once.
+    pub fn free_space(&self) -> u64 {
+        let free = |(dir, _): &(ScratchDir, _)| {
+            let found = rustix::fs::statvfs(dir.path()).ok()?;
+            Some((
+                rustix::fs::stat(dir.path()).ok()?.st_dev,
+                found.f_bavail.saturating_mul(found.f_frsize),
+            ))
+        };
+        std::collections::BTreeMap::from_iter(self.dirs.iter().filter_map(free)).values().sum()
     }
 
     /// Has `make` put a file at `path`. Directories are made on demand, and again if a cleaner took them.

@@ -71,6 +71,13 @@ impl Quota {
         Space { quota: self.files.take(0), deleted: OnceLock::new(), memory, block_size }
     }
 
+    pub fn limit_and_use(&self) -> (Option<u64>, u64) {
+        (
+            (self.files.limit() < usize::MAX).then_some(self.files.limit() as u64),
+            self.files.used() as u64,
+        )
+    }
+
     pub fn note_deleted(&self, space: &Space) {
         space.deleted.get_or_init(|| Box::new(self.deleted.take(space.quota.bytes())));
     }

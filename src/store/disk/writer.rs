@@ -1,7 +1,8 @@
 //! Writing a block's bytes so that a failure leaves nothing behind.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
+use std::os::fd::IntoRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,14 +11,20 @@ use log::warn;
 
 use super::disk_store::DiskStore;
 use super::file::{Checksums, Place, SPAN, SharedFile, StoredFile, remove_file};
+use super::layout::Root;
 use super::space::Space;
 use crate::block::BlockId;
 use crate::budget::Account;
 use crate::store::StoreError;
 
 /// Touches the disk only from the first write on. Dropping it uncommitted undoes its writes.
+/// If its directory fails or fills, a file of its own moves to another.
 pub(in crate::store) struct FileWriter {
     disk: Arc<DiskStore>,
+    id: BlockId,
+    root: Root,
+    /// The roots in which it has failed.
+    tried: Vec<Root>,
     path: PathBuf,
     /// `None` once it is committed.
     target: Option<Target>,
@@ -48,18 +55,43 @@ impl FileWriter {
 
     /// Writes aside, so that a half-written file is never under the block's name.
     pub fn aside(disk: &Arc<DiskStore>, id: &BlockId) -> Self {
-        Self::new(disk, disk.next_aside_path(id), Target::Own(disk.empty_space(id.name())), 0)
+        let root = disk.layout().root_for(id.name(), &[]).unwrap_or_default();
+        Self::new(
+            disk,
+            id,
+            root,
+            disk.next_aside_path(root),
+            Target::Own(disk.empty_space(root)),
+            0,
+        )
     }
 
     /// Only one may exist for a file at a time.
-    pub fn appending(disk: &Arc<DiskStore>, shared: &Arc<SharedFile>) -> Self {
-        Self::new(disk, shared.path.clone(), Target::Shared(Arc::clone(shared)), *shared.len.lock())
+    pub fn appending(disk: &Arc<DiskStore>, id: &BlockId, shared: &Arc<SharedFile>) -> Self {
+        Self::new(
+            disk,
+            id,
+            shared.root,
+            shared.path.clone(),
+            Target::Shared(Arc::clone(shared)),
+            *shared.len.lock(),
+        )
     }
 
-    fn new(disk: &Arc<DiskStore>, path: PathBuf, target: Target, offset: u64) -> Self {
+    fn new(
+        disk: &Arc<DiskStore>,
+        id: &BlockId,
+        root: Root,
+        path: PathBuf,
+        target: Target,
+        offset: u64,
+    ) -> Self {
         let (disk, target, checksums) = (Arc::clone(disk), Some(target), Checksums::default());
         Self {
             disk,
+            id: id.clone(),
+            root,
+            tried: Vec::new(),
             path,
             target,
             offset,
@@ -71,23 +103,9 @@ impl FileWriter {
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), StoreError> {
-        self.resize_space(self.offset + self.checksums.len + bytes.len() as u64)?;
-        // A file that has vanished since the last write must not be made again, with a hole in it.
-        let open =
-            || File::options().write(true).create(!self.is_dirty).truncate(false).open(&self.path);
-        let file =
-            self.file.take().map_or_else(|| self.disk.layout().make_file(&self.path, open), Ok)?;
-        self.is_dirty = true;
-        preallocate(&file, self.offset + self.checksums.len, bytes.len());
-        // Summing a chunk first brings it into the CPU's cache faster than the kernel's copy would.
-        let written = bytes.chunks(4 * SPAN).try_for_each(|chunk| {
-            let position = self.offset + self.checksums.len;
-            self.checksums.extend(chunk);
-            file.write_all_at(chunk, position)
-        });
-        self.file = self.stays_open.then_some(file);
-        let written = written.map_err(|cause| StoreError::from_io(&self.path, cause));
-        written.inspect_err(|error| self.disk.warn_of(error))
+        let written = self.checksums.len;
+        self.anywhere(written, |this| this.write_here(bytes, this.offset + written))?;
+        if self.stays_open { Ok(()) } else { self.close() }
     }
 
     /// Does all that can run out of space or descriptors, which is making the file of an empty block.
@@ -95,8 +113,7 @@ impl FileWriter {
         if matches!(self.target, Some(Target::Own(_))) && !self.is_dirty {
             self.write(&[])?;
         }
-        self.file = None;
-        Ok(())
+        self.close()
     }
 
     /// For reading the bytes back before they are committed.
@@ -112,10 +129,12 @@ impl FileWriter {
     pub fn commit(mut self, id: &BlockId, generation: u64) -> Result<Arc<StoredFile>, StoreError> {
         self.prepare_commit()?;
         if let Some(Target::Own(_)) = self.target {
-            self.disk.move_into_place(&self.path, id, generation)?;
+            self.anywhere(self.checksums.len, |this| {
+                this.disk.move_into_place(&this.path, id, generation, this.root)
+            })?;
         }
         let place = match self.target.take().expect("only a commit takes it") {
-            Target::Own(space) => Place::Own { generation, space },
+            Target::Own(space) => Place::Own { generation, root: self.root, space },
             Target::Shared(shared) => {
                 *shared.len.lock() += self.checksums.len;
                 Place::Shared(shared)
@@ -124,6 +143,83 @@ impl FileWriter {
         let checksums = std::mem::take(&mut self.checksums);
         let _index = self.disk.index_permit(id, checksums.len as usize / SPAN);
         Ok(Arc::new(StoredFile { place, offset: self.offset, checksums, _index }))
+    }
+
+    fn write_here(&mut self, bytes: &[u8], position: u64) -> Result<(), StoreError> {
+        self.resize_space(position + bytes.len() as u64)?;
+        // A file that has vanished since the last write must not be made again, with a hole in it.
+        let open =
+            || File::options().write(true).create(!self.is_dirty).truncate(false).open(&self.path);
+        let file =
+            self.file.take().map_or_else(|| self.disk.layout().make_file(&self.path, open), Ok)?;
+        self.is_dirty = true;
+        preallocate(&file, position, bytes.len());
+        // Summing a chunk first brings it into the CPU's cache faster than the kernel's copy would.
+        let written = (position..).step_by(4 * SPAN).zip(bytes.chunks(4 * SPAN)).try_for_each(
+            |(position, chunk)| {
+                if position == self.offset + self.checksums.len {
+                    self.checksums.extend(chunk);
+                }
+                file.write_all_at(chunk, position)
+            },
+        );
+        self.file = Some(file);
+        written.map_err(|cause| StoreError::from_io(&self.path, cause))
+    }
+
+    /// Tries `step` in one root after another, each time with the `written` bytes so far.
+    fn anywhere(
+        &mut self,
+        written: u64,
+        step: impl Fn(&mut Self) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        use StoreError::{DiskFull, Io, NoInodes, TmpfsFull};
+        let mut outcome = step(self);
+        while let Err(error @ (DiskFull { .. } | NoInodes { .. } | TmpfsFull { .. } | Io { .. })) =
+            &outcome
+        {
+            self.disk.warn_of(error);
+            self.disk.layout().note_failure(self.root);
+            self.tried.push(self.root);
+            let next = self.disk.layout().root_for(self.id.name(), &self.tried);
+            let (Some(root), Some(Target::Own(_))) = (next, &self.target) else { break };
+            match self.move_to(root, written) {
+                Ok(()) => outcome = step(self),
+                Err(_) => self.tried.push(root),
+            }
+        }
+        outcome
+    }
+
+    fn move_to(&mut self, root: Root, written: u64) -> Result<(), StoreError> {
+        let path = self.disk.next_aside_path(root);
+        let mut copy = self.disk.layout().make_file(&path, || File::create(&path))?;
+        let copied =
+            (written > 0).then(|| io::copy(&mut File::open(&self.path)?.take(written), &mut copy));
+        if !matches!(copied.transpose(), Ok(count) if count.unwrap_or(0) == written)
+            || close(copy).is_err()
+        {
+            remove_file(&path);
+            return Err(StoreError::from_io(&path, io::ErrorKind::Other.into()));
+        }
+        if std::mem::replace(&mut self.is_dirty, true) {
+            remove_file(&self.path);
+        }
+        (self.root, self.path, self.file, self.target) =
+            (root, path, None, Some(Target::Own(self.disk.empty_space(root))));
+        self.resize_space(written)
+    }
+
+    /// Which of its writes have failed is then unknown, so the block is not moved.
+    fn close(&mut self) -> Result<(), StoreError> {
+        self.file
+            .take()
+            .map_or(Ok(()), close)
+            .map_err(|cause| StoreError::from_io(&self.path, cause))
+            .inspect_err(|error| {
+                self.disk.warn_of(error);
+                self.disk.layout().note_failure(self.root);
+            })
     }
 
     fn resize_space(&mut self, len: u64) -> Result<(), StoreError> {
@@ -152,6 +248,17 @@ impl Drop for FileWriter {
                 .cut_back()
                 .unwrap_or_else(|cause| warn!("cannot truncate {:?}: {cause}", self.path)),
         }
+    }
+}
+
+/// NFS and some quotas report a failed write only here, and dropping a file ignores that.
+#[allow(unsafe_code, reason = "the standard library has no way to see the result")]
+fn close(file: File) -> io::Result<()> {
+    // SAFETY: the descriptor is owned, and is not used again whatever the result.
+    if unsafe { libc::close(file.into_raw_fd()) } == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::last_os_error())
     }
 }
 

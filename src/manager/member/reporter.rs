@@ -3,16 +3,14 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
-use foldhash::HashSet;
 use parking_lot::{Condvar, Mutex};
 
 use crate::block::BlockId;
+use crate::cluster::Changes;
 use crate::manager::Error;
 use crate::net::{ConnectionManagerId, Promise, Resolver};
 use crate::store::Observer;
 
-/// While the master is away, more changes than this are not kept. Registering afresh catches up.
-const MOST_CHANGES_KEPT: usize = 100_000;
 /// A master that took this long to fail is not waited for again until a heartbeat gets through.
 const SLOW_FAILURE: Duration = Duration::from_millis(500);
 const REJOINING_TAKES: Duration = Duration::from_secs(3);
@@ -26,18 +24,21 @@ pub(in crate::manager) struct Reporter {
 
 struct State {
     id: ConnectionManagerId,
-    changes: Changes,
-    waiters: Waiters,
-    /// Present while the last report has failed: how long that took.
-    failed_after: Option<Duration>,
+    next: Round,
+    is_listed: bool,
+    /// Whether the last round has failed, and slowly.
+    is_master_silent: bool,
+    has_registered: bool,
     /// When it last had to register, other than the first time.
     rejoined_at: Option<Instant>,
     stage: Stage,
 }
 
-pub(super) enum Changes {
-    These(HashSet<BlockId>),
-    TooMany,
+#[derive(Default)]
+pub(super) struct Round {
+    pub changes: Changes,
+    pub waiters: Waiters,
+    pub is_heartbeat: bool,
 }
 
 #[derive(PartialEq)]
@@ -47,30 +48,18 @@ enum Stage {
     Stopped,
 }
 
-impl Changes {
-    fn none() -> Self {
-        Self::These(HashSet::default())
-    }
-
-    pub fn is_empty(&self) -> bool {
-        matches!(self, Self::These(ids) if ids.is_empty())
-    }
-
-    fn add(&mut self, id: BlockId, is_master_away: bool) {
-        match self {
-            Self::These(ids) if is_master_away && ids.len() >= MOST_CHANGES_KEPT => {
-                *self = Self::TooMany;
-            }
-            Self::These(ids) => _ = ids.insert(id),
-            Self::TooMany => {}
-        }
-    }
-}
-
 impl Reporter {
     pub(super) fn new(id: ConnectionManagerId) -> Self {
-        let (changes, waiters, stage) = (Changes::none(), Vec::new(), Stage::Running);
-        let state = State { id, changes, waiters, failed_after: None, rejoined_at: None, stage };
+        let (next, is_listed, is_master_silent, has_registered, rejoined_at) = Default::default();
+        let state = State {
+            id,
+            next,
+            is_listed,
+            is_master_silent,
+            has_registered,
+            rejoined_at,
+            stage: Stage::Running,
+        };
         Self { state: Mutex::new(state), wake: Condvar::new() }
     }
 
@@ -79,14 +68,19 @@ impl Reporter {
         self.state.lock().id
     }
 
+    /// As of the last round.
+    pub fn is_listed(&self) -> bool {
+        self.state.lock().is_listed
+    }
+
     /// Whether the master has heard of every change so far.
     pub fn reported(&self) -> Promise<bool, Error> {
         let mut state = self.state.lock();
-        if state.failed_after > Some(SLOW_FAILURE) || state.stage != Stage::Running {
+        if state.is_master_silent || state.stage != Stage::Running {
             return Promise::settled(Ok(false));
         }
         let (resolver, promise) = Promise::new(Duration::ZERO);
-        state.waiters.push(resolver);
+        state.next.waiters.push(resolver);
         self.wake.notify_all();
         promise
     }
@@ -105,12 +99,18 @@ impl Reporter {
         }
     }
 
-    pub(super) fn set_id(&self, id: ConnectionManagerId) {
-        self.state.lock().id = id;
+    /// Like [`reported`](Self::reported), and calls the master even if nothing has changed.
+    pub(super) fn heartbeat_now(&self) -> Promise<bool, Error> {
+        self.state.lock().next.is_heartbeat = true;
+        self.reported()
     }
 
-    pub(super) fn note_rejoining(&self) {
-        self.state.lock().rejoined_at = Some(Instant::now());
+    pub(super) fn is_stopping(&self) -> bool {
+        self.state.lock().stage != Stage::Running
+    }
+
+    pub(super) fn is_master_silent(&self) -> bool {
+        self.state.lock().is_master_silent
     }
 
     /// Whether the other nodes may not have found the master again yet.
@@ -118,35 +118,36 @@ impl Reporter {
         self.state.lock().rejoined_at.is_some_and(|rejoined| rejoined.elapsed() < REJOINING_TAKES)
     }
 
-    /// Waits until somebody waits for a report, or `timeout` has passed. `None` means stop.
-    pub(super) fn next_round(&self, timeout: Duration) -> Option<(Changes, Waiters)> {
+    pub(super) fn note_registered(&self, id: ConnectionManagerId) {
         let mut state = self.state.lock();
-        let is_idle = |state: &mut State| state.waiters.is_empty() && state.stage == Stage::Running;
+        state.rejoined_at = mem::replace(&mut state.has_registered, true).then(Instant::now);
+        (state.id, state.is_listed) = (id, false);
+    }
+
+    /// Waits until somebody waits for a report, or `timeout` has passed. `None` means stop.
+    pub(super) fn next_round(&self, timeout: Duration) -> Option<Round> {
+        let mut state = self.state.lock();
+        let is_idle =
+            |state: &mut State| state.next.waiters.is_empty() && state.stage == Stage::Running;
         self.wake.wait_while_for(&mut state, is_idle, timeout);
-        let waiters = mem::take(&mut state.waiters);
+        let round = mem::take(&mut state.next);
         if state.stage == Stage::Running {
-            return Some((mem::replace(&mut state.changes, Changes::none()), waiters));
+            return Some(round);
         }
         drop(state);
-        for waiter in waiters {
-            waiter.settle(Ok(false));
-        }
+        self.end_round(round.waiters, false, Duration::ZERO);
         None
     }
 
-    /// Takes back the changes of a round that has failed.
-    pub(super) fn end_round(&self, unreported: Option<Changes>, took: Duration) {
+    pub(super) fn end_round(&self, mut waiters: Waiters, is_listed: bool, took: Duration) {
         let mut state = self.state.lock();
-        state.failed_after = unreported.is_some().then_some(took);
-        let Some(unreported) = unreported else { return };
-        match mem::replace(&mut state.changes, unreported) {
-            Changes::These(newer) => newer.into_iter().for_each(|id| state.changes.add(id, true)),
-            Changes::TooMany => state.changes = Changes::TooMany,
+        (state.is_listed, state.is_master_silent) = (is_listed, !is_listed && took > SLOW_FAILURE);
+        if state.is_master_silent {
+            waiters.append(&mut state.next.waiters);
         }
-        let behind = if took > SLOW_FAILURE { mem::take(&mut state.waiters) } else { Vec::new() };
         drop(state);
-        for waiter in behind {
-            waiter.settle(Ok(false));
+        for waiter in waiters {
+            waiter.settle(Ok(is_listed));
         }
     }
 
@@ -157,10 +158,8 @@ impl Reporter {
 }
 
 impl Observer for Reporter {
-    fn changed(&self, id: &BlockId) {
-        let mut state = self.state.lock();
-        let is_master_away = state.failed_after.is_some();
-        state.changes.add(id.clone(), is_master_away);
+    fn changed(&self, id: &BlockId, is_lost: bool) {
+        *self.state.lock().next.changes.entry(id.clone()).or_default() |= is_lost;
     }
 
     fn flush(&self) {

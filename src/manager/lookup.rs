@@ -1,0 +1,158 @@
+//! Asking the master who holds blocks. Questions that gather behind a call share the next one.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use log::warn;
+use parking_lot::Mutex;
+
+use super::Error;
+use crate::block::BlockId;
+use crate::cluster::{Failover, Miss};
+use crate::master::{BlockManagerMaster, Location, MasterError, nameless_block};
+use crate::net::{ConnectionManagerId, MessageSender, NetError, Promise, Resolver};
+use crate::threads::Pool;
+
+/// A holder that has gone fails every read of its blocks, which would flood the log.
+const LOG_EVERY: Duration = Duration::from_secs(1);
+
+pub(super) struct Lookup {
+    master: Arc<dyn BlockManagerMaster>,
+    sender: MessageSender,
+    /// The master may block, so the loop never calls it.
+    thread: Pool,
+    queries: Mutex<Vec<Query>>,
+    /// How many reads have gone on to another holder, and the last that was logged.
+    failovers: Mutex<(u64, Option<Instant>)>,
+}
+
+struct Query {
+    ids: Vec<BlockId>,
+    asks_if_complete: bool,
+    resolver: Resolver<Listing, Error>,
+}
+
+pub(super) struct Listing {
+    /// For each block, in random order.
+    pub holders: Vec<Vec<Location>>,
+    /// Unless that was asked, a master says that it is not only if some block has no holder.
+    pub is_complete: bool,
+}
+
+impl Lookup {
+    pub fn new(
+        master: Arc<dyn BlockManagerMaster>,
+        sender: MessageSender,
+        thread: Pool,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            master,
+            sender,
+            thread,
+            queries: Mutex::default(),
+            failovers: Mutex::default(),
+        })
+    }
+
+    pub fn locate(
+        self: &Arc<Self>,
+        ids: Vec<BlockId>,
+        asks_if_complete: bool,
+        pause: Duration,
+    ) -> Promise<Listing, Error> {
+        let (resolver, promise) = self.sender.promise();
+        let lookup = Arc::clone(self);
+        let ask = move || {
+            let mut queries = lookup.queries.lock();
+            queries.push(Query { ids, asks_if_complete, resolver });
+            if queries.len() == 1 {
+                let this = Arc::clone(&lookup);
+                lookup.thread.run(move || this.answer_queries());
+            }
+        };
+        if pause.is_zero() {
+            ask();
+        } else {
+            self.sender.after(pause, ask);
+        }
+        promise
+    }
+
+    pub fn failovers(&self) -> u64 {
+        self.failovers.lock().0
+    }
+
+    pub fn note_failover(&self, id: &BlockId, cause: &Error) {
+        let (count, logged_at) = &mut *self.failovers.lock();
+        *count += 1;
+        if logged_at.is_none_or(|at| at.elapsed() >= LOG_EVERY) {
+            *logged_at = Some(Instant::now());
+            warn!("looking for block {id} elsewhere: {cause}");
+        }
+    }
+
+    fn answer_queries(&self) {
+        let queries = std::mem::take(&mut *self.queries.lock());
+        let mut ids: Vec<_> = queries.iter().flat_map(|query| query.ids.iter().cloned()).collect();
+        ids.extend(queries.iter().any(|query| query.asks_if_complete).then(nameless_block));
+        let mut answer = match self.master.locations(&ids) {
+            Ok(known) => Ok((known.into_iter(), true)),
+            Err(MasterError::Incomplete { known }) => Ok((known.into_iter(), false)),
+            Err(cause) => Err(cause),
+        };
+        for Query { ids, resolver, .. } in queries {
+            let listing = answer.as_mut().map(|(known, is_complete)| {
+                let mut holders =
+                    Vec::from_iter(ids.iter().map(|_| known.next().unwrap_or_default()));
+                for holders in &mut holders {
+                    fastrand::shuffle(holders);
+                }
+                Listing { holders, is_complete: *is_complete }
+            });
+            resolver.settle(listing.map_err(|cause| cause.clone().into()));
+        }
+    }
+}
+
+impl fmt::Debug for Lookup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.master.fmt(f)
+    }
+}
+
+/// Gives `failover` the master's answer about the block at `position` of a query.
+pub(super) fn pass_listing(
+    failover: &mut Failover<Error>,
+    listing: &Result<Listing, Error>,
+    position: usize,
+) {
+    match listing {
+        Ok(Listing { holders, is_complete }) => {
+            let nodes = Vec::from_iter(holders[position].iter().map(|holder| holder.node));
+            if !failover.handle_listing(&nodes, *is_complete) {
+                failover
+                    .handle_master_failure(MasterError::Incomplete { known: Vec::new() }.into());
+            }
+        }
+        Err(cause) => failover.handle_master_failure(cause.clone()),
+    }
+}
+
+/// Tells `failover` that `holder` has failed, or with `None`, that it lacks the block. Gives back
+/// a failure of our own, which no other holder could mend.
+pub(super) fn pass_miss(
+    failover: &mut Failover<Error>,
+    holder: ConnectionManagerId,
+    failure: Option<Error>,
+) -> Result<(), Error> {
+    use NetError::{Cancelled, QueueFull, Shutdown, Sink};
+    let miss = match failure {
+        None => Miss::Absent,
+        Some(own @ Error::Net(Shutdown | Cancelled | QueueFull | Sink(_))) => return Err(own),
+        Some(Error::Net(silence)) if silence.is_silence() => Miss::Silent(silence.into()),
+        Some(other) => Miss::Failed(other),
+    };
+    failover.handle_miss(holder, miss);
+    Ok(())
+}
