@@ -8,5 +8,6 @@ mod support;
 mod cluster;
 mod documents;
 mod memory;
+mod monitoring;
 mod serve;
 mod transfer;

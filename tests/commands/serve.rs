@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::support::mock::{Mock, connect_from, expect_closed};
-use crate::support::process::{BINARY, Daemon, run};
+use crate::support::process::{BINARY, Daemon, blockwire, run};
 use crate::support::{assert_mentions, eventually, files_under, id};
 
 fn put_on_disk(node: &Daemon) -> Mock {
@@ -124,4 +124,32 @@ fn running_out_of_descriptors_neither_ends_the_node_nor_strands_waiting_clients(
     });
     eventually(|| descriptors() == baseline);
     assert!(node.log().lines().count() < 10, "{}", node.log());
+}
+
+#[test]
+fn local_directories_may_be_given_as_spark_writes_them() {
+    let root = TempDir::new().unwrap();
+    let list = format!("{0}/a, {0}/b,", root.path().display());
+    let _node = Daemon::start(
+        blockwire(&["serve", "--listen", "127.0.0.1:0", "--local-dir", &list]).current_dir(&root),
+    );
+    let mut names =
+        Vec::from_iter(fs::read_dir(&root).unwrap().map(|entry| entry.unwrap().file_name()));
+    names.sort();
+    assert_eq!(names, ["a", "b"]);
+}
+
+#[test]
+fn a_signal_ends_a_start_that_is_stuck() {
+    let directory = TempDir::new().unwrap();
+    let pipe = directory.path().join("secret");
+    assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    let mut node = blockwire(&["serve", "--listen", "127.0.0.1:0", "--secret-file"])
+        .arg(&pipe)
+        .spawn()
+        .unwrap();
+    // This returns once the node has begun to read its secret, which never comes.
+    let _writer = fs::File::create(pipe).unwrap();
+    rustix::process::kill_process(rustix::process::Pid::from_child(&node), Signal::TERM).unwrap();
+    assert!(node.wait().unwrap().success());
 }

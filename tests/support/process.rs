@@ -88,6 +88,8 @@ pub fn run_with_input(command: &mut Command, input: &[u8]) -> Run {
 pub struct Daemon {
     pub address: String,
     pub child: Child,
+    /// Where `--metrics` listens.
+    pub metrics: Option<String>,
     /// Its temporary directory.
     pub scratch: TempDir,
     log: NamedTempFile,
@@ -101,14 +103,33 @@ impl Daemon {
     pub fn start(command: &mut Command) -> Self {
         let (scratch, log) = (TempDir::new().unwrap(), NamedTempFile::new().unwrap());
         command.env("TMPDIR", scratch.path()).stdout(Stdio::piped()).stderr(log.reopen().unwrap());
-        let mut daemon =
-            Self { address: String::new(), child: command.spawn().unwrap(), scratch, log };
-        let mut line = String::new();
-        BufReader::new(daemon.child.stdout.take().unwrap()).read_line(&mut line).unwrap();
-        let address = line.trim_end().strip_prefix("listening on ");
-        daemon.address =
-            address.unwrap_or_else(|| panic!("it did not start: {}", daemon.log())).to_owned();
+        let mut daemon = Self {
+            address: String::new(),
+            metrics: None,
+            child: command.spawn().unwrap(),
+            scratch,
+            log,
+        };
+        let mut lines = BufReader::new(daemon.child.stdout.take().unwrap()).lines();
+        let mut address_after = |words| {
+            let line = lines
+                .next()
+                .unwrap_or_else(|| panic!("it did not start: {}", daemon.log()))
+                .unwrap();
+            line.strip_prefix(words).unwrap().to_owned()
+        };
+        let has_metrics = command.get_args().any(|argument| argument == "--metrics");
+        (daemon.address, daemon.metrics) =
+            (address_after("listening on "), has_metrics.then(|| address_after("metrics on ")));
         daemon
+    }
+
+    /// The status and the body that its `--metrics` address answers with.
+    pub fn http_get(&self, path: &str) -> (u16, String) {
+        let mut socket = std::net::TcpStream::connect(self.metrics.as_ref().unwrap()).unwrap();
+        write!(socket, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
+        let response = std::io::read_to_string(socket).unwrap();
+        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.to_owned())
     }
 
     pub fn id(&self) -> ConnectionManagerId {

@@ -1,7 +1,9 @@
 //! What `serve` and `master` share: their network options, and running until a signal comes.
 
+use crossbeam_channel::{Receiver, Select, unbounded};
 use std::io::{self, Write};
 use std::net::SocketAddr;
+use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -75,20 +77,46 @@ fn parse_limit(text: &str) -> Result<(SetLimit, usize), String> {
     Ok((*set, parse_size(value)?.try_into().unwrap_or(usize::MAX)))
 }
 
-/// Made before the service starts, so that an early signal also ends in a clean shutdown.
-pub struct Daemon(Signals);
+/// How long a start that a signal has met may still take. One that ends is then shut down cleanly.
+const LAST_OF_START: Duration = Duration::from_millis(500);
+
+/// The signals that end the process.
+pub struct Daemon(Receiver<i32>);
 
 impl Daemon {
-    pub fn prepare() -> io::Result<Self> {
+    /// `None` means that a signal came, and the start is stuck.
+    pub fn start<T: Send + 'static>(
+        start: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<Option<(Self, T)>> {
         // Each peer takes two descriptors, and the usual soft limit of 1024 is there only for `select`.
         let maximum = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-        Signals::new([SIGINT, SIGTERM]).map(Self)
+        let (mut signals, (pass_on, signalled)) = (Signals::new([SIGINT, SIGTERM])?, unbounded());
+        thread::spawn(move || signals.forever().try_for_each(|signal| pass_on.send(signal)));
+        let daemon = Self(signalled);
+        let service = daemon.in_background(start).recv_timeout(LAST_OF_START).ok().transpose()?;
+        Ok(service.map(|service| (daemon, service)))
     }
 
-    pub fn announce_and_wait(mut self, addr: SocketAddr) -> io::Result<()> {
+    /// Returns the signal.
+    pub fn announce_and_wait(&self, addr: SocketAddr, metrics: Option<SocketAddr>) -> Result<i32> {
         writeln!(io::stdout(), "listening on {addr}")?;
-        self.0.forever().next();
-        Ok(())
+        // A reader may have closed its end after the line that it waits for.
+        let _ = metrics.map(|addr| writeln!(io::stdout(), "metrics on {addr}"));
+        Ok(self.0.recv()?)
+    }
+
+    /// Returns once `work` is done or a signal is waiting, with the channel that gets its result.
+    pub fn in_background<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Receiver<T> {
+        let (done, result) = unbounded();
+        thread::spawn(move || done.send(work()));
+        let mut either = Select::new();
+        either.recv(&self.0);
+        either.recv(&result);
+        either.ready();
+        result
     }
 }

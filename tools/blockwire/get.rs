@@ -6,10 +6,8 @@ use std::ops::RangeInclusive;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::slice;
 
 use anyhow::{Context, Result, ensure};
-use blockwire::master::BlockManagerMaster;
 use blockwire::{BlockClient, BlockId};
 use tempfile::NamedTempFile;
 
@@ -45,12 +43,9 @@ pub fn run(Args { block, output, range, target, dial }: Args) -> Result<ExitCode
     let (connections, node, master) = target.connect(&dial)?;
     let client = BlockClient::new(connections.sender());
     let received = || connections.stats().bytes_received;
-    let (holders, place) = match master {
-        Some(master) => {
-            let locations = master.locations(slice::from_ref(&block))?.into_iter().flatten();
-            (locations.map(|location| location.node).collect(), "any node".to_owned())
-        }
-        None => (vec![node], node.to_string()),
+    let (client, holders, place) = match master {
+        Some(master) => (client.with_master(master), Vec::new(), "any node".to_owned()),
+        None => (client, vec![node], node.to_string()),
     };
     let not_found = || format!("block {block} not found on {place}");
 

@@ -9,7 +9,10 @@ mod files;
 mod get;
 mod heap;
 mod interrupt;
+mod ls;
 mod master;
+mod metrics;
+mod monitor;
 mod options;
 mod progress;
 mod put;
@@ -36,6 +39,7 @@ enum Command {
     Put(put::Args),
     Get(get::Args),
     Rm(rm::Args),
+    Ls(ls::Args),
     Master(master::Args),
     Status(status::Args),
     Conform(conform::Args),
@@ -51,6 +55,7 @@ fn main() -> ExitCode {
         Command::Put(args) => put::run(args),
         Command::Get(args) => get::run(args),
         Command::Rm(args) => rm::run(args),
+        Command::Ls(args) => ls::run(args),
         Command::Master(args) => master::run(args),
         Command::Status(args) => status::run(args),
         Command::Conform(args) => conform::run(args),

@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use blockwire::LocalMaster;
-use blockwire::master::MasterServer;
+use blockwire::master::{MasterServer, MasterStats, stats_of};
 
 use crate::daemon::{Daemon, Network};
+use crate::metrics::Metrics;
+use crate::monitor::{Monitor, Monitored};
 use crate::options::parse_listen;
 
 /// Run the directory that tells nodes who holds which block
@@ -27,13 +29,38 @@ pub struct Args {
     node_timeout: Option<Duration>,
 
     #[command(flatten)]
+    monitor: Monitor,
+
+    #[command(flatten)]
     network: Network,
 }
 
+struct Service(Arc<LocalMaster>, MasterServer);
+
 pub fn run(args: Args) -> Result<ExitCode> {
-    let daemon = Daemon::prepare()?;
-    let master = LocalMaster::new(args.node_timeout.unwrap_or(LocalMaster::DEFAULT_NODE_TIMEOUT));
-    let server = MasterServer::start(Arc::new(master), args.network.config(args.listen)?)?;
-    daemon.announce_and_wait(server.connection_manager().local_addr())?;
+    let start = move || {
+        let master = Arc::new(LocalMaster::new(
+            args.node_timeout.unwrap_or(LocalMaster::DEFAULT_NODE_TIMEOUT),
+        ));
+        let server = MasterServer::start(master.clone(), args.network.config(args.listen)?)?;
+        let service = Arc::new(Service(master, server));
+        Ok((Arc::clone(&service), args.monitor.serve(service)?))
+    };
+    if let Some((daemon, (service, metrics))) = Daemon::start(start)? {
+        daemon.announce_and_wait(service.1.connection_manager().local_addr(), metrics)?;
+        service.1.connection_manager().shutdown();
+    }
     Ok(ExitCode::SUCCESS)
+}
+
+impl Monitored for Service {
+    fn metrics(&self) -> Metrics {
+        let stats: MasterStats = stats_of(&*self.0).ok().flatten().unwrap_or_default();
+        Metrics::of_master(&stats, &self.1.connection_manager().stats())
+    }
+
+    /// Its nodes must reach it before it can be complete.
+    fn unreadiness(&self) -> Option<&'static str> {
+        None
+    }
 }

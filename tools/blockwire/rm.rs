@@ -8,7 +8,7 @@ use blockwire::{BlockClient, BlockId, BlockSelector};
 
 use crate::options::{Dial, Target};
 
-/// Remove a block, or all those of an RDD, a broadcast or a shuffle
+/// Remove a block, or all those of an RDD, a broadcast, a shuffle or a prefix
 #[derive(clap::Args, Debug)]
 #[command(after_help = "Example:\n  blockwire rm --master 127.0.0.1:7338 --rdd 1")]
 pub struct Args {
@@ -39,6 +39,10 @@ struct Blocks {
     /// Every output of this shuffle
     #[arg(long, value_name = "ID")]
     shuffle: Option<u32>,
+
+    /// Every block whose name starts with this text, which may not be empty
+    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    prefix: Option<String>,
 }
 
 pub fn run(Args { blocks, target, dial }: Args) -> Result<ExitCode> {
@@ -46,6 +50,7 @@ pub fn run(Args { blocks, target, dial }: Args) -> Result<ExitCode> {
         .or(blocks.rdd.map(BlockSelector::Rdd))
         .or(blocks.broadcast.map(BlockSelector::Broadcast))
         .or(blocks.shuffle.map(BlockSelector::Shuffle))
+        .or(blocks.prefix.map(BlockSelector::Prefix))
         .expect("clap requires one of them");
     let (connections, node, master) = target.connect(&dial)?;
     let client = BlockClient::new(connections.sender());

@@ -1,14 +1,21 @@
 //! `blockwire serve`
 
+use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
-use blockwire::{Address, BlockManager, Config, Dialect, Master};
+use blockwire::{Address, BlockManager, Config, Dialect, Master, Membership};
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use signal_hook::consts::SIGTERM;
 
 use crate::capture::Recorder;
 use crate::daemon::{Daemon, Network};
+use crate::metrics::Metrics;
+use crate::monitor::{Monitor, Monitored};
 use crate::options::{DEFAULT_NODE, parse_listen};
 use crate::size::parse_size;
 
@@ -27,8 +34,8 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<u64>,
 
-    /// Directory for blocks on disk; repeat it for several disks [default: the temporary one]
-    #[arg(long, value_name = "DIR")]
+    /// Directory for blocks on disk; repeat it, or use commas, for several disks [default: the temporary one]
+    #[arg(long, value_name = "DIR", value_delimiter = ',', value_parser = OsStringValueParser::new().map(trimmed_path))]
     local_dir: Vec<PathBuf>,
 
     /// The most to keep in those directories
@@ -47,6 +54,13 @@ pub struct Args {
     #[arg(long, value_name = "HOST:PORT", requires = "master")]
     advertise: Option<Address>,
 
+    /// After SIGTERM, hand blocks over to other nodes for this long at most
+    #[arg(long, value_name = "TIME", default_value = "25s", value_parser = humantime::parse_duration)]
+    grace: Duration,
+
+    #[command(flatten)]
+    monitor: Monitor,
+
     /// Header layout for the peers that this node dials first
     #[arg(long, default_value_t)]
     dialect: Dialect,
@@ -60,7 +74,22 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let daemon = Daemon::prepare()?;
+    let (grace, has_master) = (args.grace, args.master.is_some());
+    let Some((daemon, (node, metrics, recorder))) = Daemon::start(|| start(args))? else {
+        return Ok(ExitCode::SUCCESS);
+    };
+    let signal = daemon.announce_and_wait(node.connection_manager().local_addr(), metrics)?;
+    let leaving = Arc::clone(&node);
+    let handover = (signal == SIGTERM && has_master)
+        .then(|| daemon.in_background(move || leaving.decommission(grace)));
+    node.shutdown();
+    // After a second signal, it has yet to log what it could not save.
+    handover.map(|handover| handover.recv_timeout(Duration::from_secs(1)));
+    recorder.map(Recorder::finish).transpose()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn start(mut args: Args) -> Result<(Arc<BlockManager>, Option<SocketAddr>, Option<Recorder>)> {
     let mut config = Config::default();
     config.net = args.network.config(args.listen)?;
     config.net.dialect = args.dialect;
@@ -71,14 +100,32 @@ pub fn run(args: Args) -> Result<ExitCode> {
     config.store.trim_heap = Some(crate::heap::trim);
     config.store.disk_quota = args.disk_quota;
     config.store.off_heap_dir = args.off_heap_dir;
+    config.measure_latency = args.monitor.metrics.is_some();
+    args.local_dir.retain(|path| !path.as_os_str().is_empty());
     if !args.local_dir.is_empty() {
         config.store.local_dirs = args.local_dir;
     }
     let recorder = args.record.as_deref().map(Recorder::create).transpose()?;
     config.net.tap = recorder.as_ref().map(Recorder::tap);
-    let node = BlockManager::start(config)?;
-    daemon.announce_and_wait(node.connection_manager().local_addr())?;
-    drop(node);
-    recorder.map(Recorder::finish).transpose()?;
-    Ok(ExitCode::SUCCESS)
+    let node = Arc::new(BlockManager::start(config)?);
+    Ok((Arc::clone(&node), args.monitor.serve(node)?, recorder))
+}
+
+/// People write a space after a comma.
+fn trimmed_path(text: OsString) -> PathBuf {
+    text.to_str().map_or_else(|| (&text).into(), |text| text.trim().into())
+}
+
+impl Monitored for BlockManager {
+    fn metrics(&self) -> Metrics {
+        Metrics::of_node(&self.node_status())
+    }
+
+    fn unreadiness(&self) -> Option<&'static str> {
+        match self.membership() {
+            Membership::Leaving => Some("it is leaving"),
+            Membership::Unregistered => Some("it is not registered with its master"),
+            _ => None,
+        }
+    }
 }

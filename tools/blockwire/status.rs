@@ -4,19 +4,22 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use blockwire::master::BlockManagerMaster;
-use blockwire::{BlockClient, ConnectionManagerId, Error, NodeStatus, TierStats};
+use blockwire::master::{BlockManagerMaster, MasterStats, stats_of};
+use blockwire::{BlockClient, ConnectionManagerId, Error, Membership, NodeStatus, TierStats};
 use indicatif::HumanBytes;
 use serde_json::json;
 
 use crate::options::{Dial, Target};
 
-const HEADINGS: [&str; 10] = [
+const HEADINGS: [&str; 13] = [
     "NODE",
+    "STATE",
     "MEMORY",
     "BUDGET",
     "OFF-HEAP",
     "DISK",
+    "MEMORY-FULL",
+    "DISK-FULL",
     "HITS",
     "MISSES",
     "EVICTIONS",
@@ -44,6 +47,7 @@ type Answer = (ConnectionManagerId, Result<NodeStatus, Error>);
 pub fn run(Args { target, json, dial }: Args) -> Result<ExitCode> {
     let (connections, node, master) = target.connect(&dial)?;
     let client = BlockClient::new(connections.sender());
+    let census = master.as_ref().map(|master| stats_of(master)).transpose()?.flatten();
     let answers: Vec<Answer> = match master {
         Some(master) => {
             let asked: Vec<_> =
@@ -53,7 +57,12 @@ pub fn run(Args { target, json, dial }: Args) -> Result<ExitCode> {
         None => vec![(node, Ok(client.status_async(node).wait()?))],
     };
     let out = &mut io::stdout().lock();
-    if json { write_json(out, &answers) } else { write_table(out, &answers) }?;
+    if json {
+        write_json(out, &answers, census)?;
+    } else {
+        write_table(out, &answers)?;
+        census.map(|census| write_census(out, census)).transpose()?;
+    }
     // A node that has just died stays listed until it times out. That is status, not a failure.
     answers
         .iter()
@@ -62,12 +71,33 @@ pub fn run(Args { target, json, dial }: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn write_json(out: &mut impl Write, answers: &[Answer]) -> io::Result<()> {
+fn write_census(
+    out: &mut impl Write,
+    MasterStats { copies, blocks_lacking_copies, is_complete, .. }: MasterStats,
+) -> io::Result<()> {
+    let doubt = if is_complete { "" } else { ". It has not heard from all its nodes yet" };
+    writeln!(
+        out,
+        "\nCopies that the master lists: {copies}. Blocks that lack copies: {blocks_lacking_copies}{doubt}"
+    )
+}
+
+fn write_json(
+    out: &mut impl Write,
+    answers: &[Answer],
+    census: Option<MasterStats>,
+) -> io::Result<()> {
     let describe = |(id, status): &Answer| match status {
-        Ok(status) => json!({ "id": id, "store": status.store, "traffic": status.traffic }),
+        Ok(status) => {
+            json!({ "id": id, "store": status.store, "traffic": status.traffic, "activity": status.activity, "membership": status.membership })
+        }
         Err(error) => json!({ "id": id, "error": error.to_string() }),
     };
-    writeln!(out, "{:#}", json!({ "nodes": answers.iter().map(describe).collect::<Vec<_>>() }))
+    writeln!(
+        out,
+        "{:#}",
+        json!({ "master": census, "nodes": answers.iter().map(describe).collect::<Vec<_>>() })
+    )
 }
 
 fn write_table(out: &mut impl Write, answers: &[Answer]) -> io::Result<()> {
@@ -89,7 +119,7 @@ fn write_table(out: &mut impl Write, answers: &[Answer]) -> io::Result<()> {
 }
 
 fn row((id, status): &Answer) -> Vec<String> {
-    let Ok(NodeStatus { store, traffic, .. }) = status else {
+    let Ok(NodeStatus { store, traffic, membership, .. }) = status else {
         return vec![id.to_string(), "unreachable".to_owned()];
     };
     let bytes = |count| HumanBytes(count).to_string();
@@ -98,12 +128,29 @@ fn row((id, status): &Answer) -> Vec<String> {
         1 => format!("1 block, {}", bytes(tier.bytes)),
         blocks => format!("{blocks} blocks, {}", bytes(tier.bytes)),
     };
+    let state = match membership {
+        Some(Membership::Alone) => "no master",
+        Some(Membership::Unregistered) => "unregistered",
+        Some(Membership::Registered) => "registered",
+        Some(Membership::Leaving) => "leaving",
+        _ => "-",
+    };
+    let fullness = |used: u64, all: u64| {
+        (u128::from(used) * 100)
+            .checked_div(all.into())
+            .map_or("-".to_owned(), |share| format!("{share}%"))
+    };
+    let disk_room =
+        store.disk_used.saturating_add(store.disk_free).min(store.disk_quota.unwrap_or(u64::MAX));
     let tiers = [
         id.to_string(),
+        state.to_owned(),
         tier(store.memory),
         bytes(store.memory_budget),
         tier(store.off_heap),
         tier(store.disk),
+        fullness(store.memory_used, store.memory_budget),
+        fullness(store.disk_used, disk_room),
     ];
     let counts = [store.hits, store.misses, store.evictions].map(|count| count.to_string());
     tiers

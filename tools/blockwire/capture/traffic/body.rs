@@ -3,7 +3,7 @@
 use std::{io, mem};
 
 use blockwire::wire::sasl::SecurityMessage;
-use blockwire::wire::{Envelope, Filler, RecordError, RecordHead};
+use blockwire::wire::{Envelope, Filler, RecordError, RecordHead, Replica};
 use smallvec::SmallVec;
 
 use super::{Content, Entry};
@@ -62,7 +62,9 @@ impl BodyReader {
             Self::Records(mut records)
                 if records.data_left == 0 && records.torn_head.is_empty() =>
             {
-                records.entries.retain(|entry| entry.head.kind != Filler::KIND);
+                records
+                    .entries
+                    .retain(|entry| ![Filler::KIND, Replica::KIND].contains(&entry.head.kind));
                 Content::Records(records.entries)
             }
             Self::Records(_) => Content::Opaque(RecordError::Truncated.to_string()),
