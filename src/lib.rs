@@ -19,7 +19,7 @@
 //! |---|---|
 //! | Run a node, or only its stores | [`BlockManager`] |
 //! | Put to and get from other nodes, Spark's too | [`BlockClient`] |
-//! | Write and fetch a shuffle | [`ShuffleWriter`], [`Fetcher`] |
+//! | Write and fetch a shuffle | [`ShuffleWriter`], [`ShuffleFetcher`] |
 //! | Send messages of your own | [`ConnectionManager`] |
 //! | Keep the directory in your own scheduler | [`master::BlockManagerMaster`] |
 //! | Read or write the protocol yourself | [`wire`] |
@@ -43,23 +43,22 @@ mod threads;
 pub mod wire;
 
 pub use block::{
-    BlockId, BlockKind, BlockSelector, BlockStatus, EmptyBlockName, LevelError, RawLevel,
-    StorageLevel,
+    BlockId, BlockKind, BlockSelector, BlockStatus, EmptyBlockName, LevelError, MapStatus,
+    RawLevel, StorageLevel,
 };
 pub use bytes::Bytes;
 pub use manager::{
     ActivityStats, BlockClient, BlockManager, BlockPage, BlockStream, Config, Error, FetchConfig,
     FetchStream, Fetcher, Handover, Latency, Master, Membership, NodeStatus, Offline, Online,
-    Operation, PutReceipt, PutReport, Refusals,
+    Operation, PutReceipt, PutReport, ReducerWriter, Refusals, ShuffleBlock, ShuffleFetcher,
+    ShuffleWriter,
 };
 pub use master::LocalMaster;
 pub use net::{
     Address, Body, ConnectionManager, ConnectionManagerId, MessageStatus, NetConfig, NetError,
     Promise,
 };
-pub use store::{
-    BlockValue, FileSegment, Prior, ShuffleWriter, StoreConfig, StoreError, StoreStats, TierStats,
-};
+pub use store::{BlockValue, FileSegment, Prior, StoreConfig, StoreError, StoreStats, TierStats};
 pub use text::printable;
 pub use wire::Dialect;
 pub use wire::sasl::{Secret, SecretError};

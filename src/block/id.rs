@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-use smol_str::{SmolStr, format_smolstr};
+use smol_str::{SmolStr, SmolStrBuilder, format_smolstr};
 
 use crate::printable;
 
@@ -37,6 +37,8 @@ pub enum BlockKind<'a> {
     ShuffleData { shuffle: u32, map: u32, reduce: u32 },
     /// `shuffle_SHUFFLE_MAP_REDUCE.index`
     ShuffleIndex { shuffle: u32, map: u32, reduce: u32 },
+    /// `shuffle_SHUFFLE_MAP_all`, which is blockwire's name for a whole map output.
+    MapOutput { shuffle: u32, map: u32 },
     /// `broadcast_BROADCAST` or `broadcast_BROADCAST_FIELD`
     Broadcast { broadcast: u64, field: Option<&'a str> },
     /// `taskresult_TASK`
@@ -72,6 +74,45 @@ impl BlockId {
     /// What one map task wrote for one reducer.
     pub fn shuffle(shuffle: u32, map: u32, reduce: u32) -> Self {
         Self(format_smolstr!("shuffle_{shuffle}_{map}_{reduce}"))
+    }
+
+    /// All that one map task wrote, with its index. Removing it removes each reducer's block.
+    pub fn map_output(shuffle: u32, map: u32) -> Self {
+        Self(format_smolstr!("shuffle_{shuffle}_{map}_all"))
+    }
+
+    /// A name that only the attempt with this digest answers to.
+    pub(crate) fn of_attempt(shuffle: u32, map: u32, reduce: u32, digest: u64) -> Self {
+        Self(format_smolstr!("shuffle_{shuffle}_{map}_{reduce}@{digest}"))
+    }
+
+    /// The map output that would have this block, its reducer, and the digest if it names one.
+    pub(crate) fn in_output(&self) -> Option<(Self, u32, Option<u64>)> {
+        let parts = self.name().strip_prefix("shuffle_")?;
+        let (parts, digest) = parts
+            .split_once('@')
+            .map_or(Some((parts, None)), |(parts, digest)| Some((parts, Some(number(digest)?))))?;
+        let BlockKind::Shuffle { reduce, .. } = shuffle_form(parts)? else { return None };
+        let mut name = SmolStrBuilder::new();
+        name.push_str(&self.name()[.."shuffle_".len() + parts.rfind('_')?]);
+        name.push_str("_all");
+        Some((Self(name.finish()), reduce, digest))
+    }
+
+    pub(crate) fn is_map_output(&self) -> bool {
+        self.name().ends_with("_all") && matches!(self.kind(), BlockKind::MapOutput { .. })
+    }
+
+    /// The names of the first `reducers` blocks, if this is a map output.
+    pub(crate) fn blocks_of_output(&self, reducers: u32) -> impl Iterator<Item = Self> + use<> {
+        let parts = if let BlockKind::MapOutput { shuffle, map } = self.kind() {
+            Some((shuffle, map))
+        } else {
+            None
+        };
+        parts.into_iter().flat_map(move |(shuffle, map)| {
+            (0..reducers).map(move |reduce| Self::shuffle(shuffle, map, reduce))
+        })
     }
 
     /// A broadcast value.
@@ -117,6 +158,7 @@ impl BlockId {
     pub fn shuffle_id(&self) -> Option<u32> {
         match self.kind() {
             BlockKind::Shuffle { shuffle, .. }
+            | BlockKind::MapOutput { shuffle, .. }
             | BlockKind::ShuffleData { shuffle, .. }
             | BlockKind::ShuffleIndex { shuffle, .. } => Some(shuffle),
             _ => None,
@@ -153,6 +195,9 @@ fn shuffle_form(parts: &str) -> Option<BlockKind<'static>> {
     let (reduce, ending) = rest.split_at(rest.find('.').unwrap_or(rest.len()));
     let shuffle = number(shuffle)?;
     let map = number(map)?;
+    if rest == "all" {
+        return Some(BlockKind::MapOutput { shuffle, map });
+    }
     let reduce = number(reduce)?;
     match ending {
         "" => Some(BlockKind::Shuffle { shuffle, map, reduce }),

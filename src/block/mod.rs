@@ -2,12 +2,16 @@
 
 mod id;
 mod level;
+mod map_status;
+mod outline;
 mod selector;
 mod status;
 mod table;
 
 pub use id::{BlockId, BlockKind, EmptyBlockName};
 pub use level::{LevelError, RawLevel, StorageLevel};
+pub use map_status::MapStatus;
+pub(crate) use outline::{MOST_REDUCERS, Outline, Verdict};
 pub use selector::BlockSelector;
 pub use status::BlockStatus;
 pub(crate) use table::{BlockTable, SHARDS, shrink_if_sparse};

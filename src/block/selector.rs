@@ -38,6 +38,33 @@ impl BlockSelector {
         }
     }
 
+    /// The map output of which this selects some blocks by their own names.
+    pub(crate) fn part_of_output(&self) -> Option<BlockId> {
+        let id = match self {
+            Self::Block(id) => id.clone(),
+            Self::Prefix(prefix) => BlockId::new(prefix).ok()?,
+            _ => return None,
+        };
+        id.in_output().and_then(|(output, _, digest)| digest.is_none().then_some(output))
+    }
+
+    /// Which of that output's `reducers` it selects.
+    pub(crate) fn reducers_among(&self, reducers: u32) -> Vec<u32> {
+        match self {
+            Self::Block(id) => Vec::from_iter(id.in_output().map(|(_, reducer, _)| reducer)),
+            _ => {
+                let blocks = self
+                    .part_of_output()
+                    .into_iter()
+                    .flat_map(|output| output.blocks_of_output(reducers));
+                blocks
+                    .zip(0..)
+                    .filter_map(|(id, reducer)| self.matches(&id).then_some(reducer))
+                    .collect()
+            }
+        }
+    }
+
     /// The RDD, broadcast or shuffle that `id` belongs to.
     pub(crate) fn family_of(id: &BlockId) -> Option<Self> {
         match id.kind() {

@@ -28,8 +28,13 @@ pub(crate) fn fill_aligned<E>(
 /// A copy in which the byte at `offset` is aligned.
 pub(crate) fn copy_aligned(bytes: &[u8], offset: usize) -> Bytes {
     if bytes.len() < ALIGNED_FROM {
-        return Bytes::copy_from_slice(bytes);
+        Bytes::copy_from_slice(bytes)
+    } else {
+        copy_with_slack(bytes, offset)
     }
+}
+
+fn copy_with_slack(bytes: &[u8], offset: usize) -> Bytes {
     let mut memory = Vec::with_capacity(bytes.len() + ALIGNMENT);
     let start = slack_before(&memory, offset);
     memory.resize(start, 0);
@@ -44,4 +49,9 @@ pub(crate) fn aligned(block: Bytes) -> Bytes {
     } else {
         copy_aligned(&block, 0)
     }
+}
+
+/// Like [`aligned`], for a buffer whose parts must be aligned however small it is.
+pub(crate) fn aligned_at_any_size(bytes: Bytes) -> Bytes {
+    if slack_before(&bytes, 0) == 0 { bytes } else { copy_with_slack(&bytes, 0) }
 }

@@ -6,7 +6,9 @@ mod part;
 mod pool;
 mod send_queue;
 
-pub(crate) use self::aligned::{ALIGNMENT, aligned, copy_aligned, fill_aligned};
+pub(crate) use self::aligned::{
+    ALIGNMENT, aligned, aligned_at_any_size, copy_aligned, fill_aligned,
+};
 pub(crate) use self::part::{PagePipe, Pages, Part};
 pub(crate) use pool::{Buffer, BufferPool};
 pub(crate) use send_queue::{COPY_BELOW, SendQueue};

@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use crate::block::BlockId;
+use crate::block::{BlockId, Outline, Verdict};
 use crate::master::Removal;
-use crate::store::{BlockStore, Description};
+use crate::store::{Birth, BlockStore, Description};
 
 pub(crate) trait Holdings {
     fn description(&self, id: &BlockId) -> Option<Description>;
@@ -15,6 +15,11 @@ pub(crate) trait Holdings {
     fn set_stamp(&self, id: &BlockId, born_at: Instant, stamp: u64);
 
     fn raise_factor(&self, id: &BlockId, replication: u8);
+
+    fn outline(&self, id: &BlockId) -> Option<Outline>;
+
+    /// Accepts or drops the map output, if it is still the one with this birth.
+    fn pass_verdict(&self, id: &BlockId, birth: Birth, verdict: Verdict);
 
     /// This may take long.
     fn apply(&self, removal: &Removal);
@@ -35,6 +40,14 @@ impl Holdings for BlockStore {
 
     fn raise_factor(&self, id: &BlockId, replication: u8) {
         self.raise_replication(id, replication);
+    }
+
+    fn outline(&self, id: &BlockId) -> Option<Outline> {
+        Some(self.output(id)?.outline())
+    }
+
+    fn pass_verdict(&self, id: &BlockId, birth: Birth, verdict: Verdict) {
+        self.judge(id, birth, verdict);
     }
 
     fn apply(&self, removal: &Removal) {

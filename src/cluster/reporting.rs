@@ -11,12 +11,14 @@ use std::time::Instant;
 use foldhash::HashMap;
 
 use super::{Cleanup, Holdings, Recollection};
-use crate::block::BlockId;
+use crate::block::{BlockId, Verdict};
 use crate::master::{BLOCKS_PER_CALL, BlockReport, Born, Fact, NoticeBody, Order, Standing};
 use crate::store::Birth;
 
 /// While the master is away, more changes than this are not kept. Registering afresh catches up.
 const MOST_CHANGES_KEPT: usize = 100_000;
+/// A call takes no further map output once it has the sizes of this many blocks.
+const REDUCERS_PER_CALL: u32 = 1 << 17;
 
 /// The blocks whose status has changed, each with whether that was by damage.
 pub(crate) type Changes = HashMap<BlockId, bool>;
@@ -42,6 +44,10 @@ pub(crate) struct Reporting {
     /// The blocks of the report that is out, and the birth of each that waits for its stamp.
     out: Vec<(BlockId, bool)>,
     unstamped: Vec<(BlockId, Instant, Born)>,
+    /// Its map outputs, with their births and their reducers.
+    outputs: BTreeMap<BlockId, (Birth, u32)>,
+    /// The outputs on which the master has given no verdict yet. They go with each heartbeat.
+    undecided: Vec<BlockId>,
     /// Lets the master pass over a report that was given up on, and arrives after a later one.
     serial: u64,
     is_leaving: bool,
@@ -61,6 +67,8 @@ struct Registration {
     told: Option<Standing>,
     is_introduced: bool,
     has_had_news: bool,
+    /// The map outputs that a master with no news has been told of block by block, and their reducers.
+    spelt_out: HashMap<BlockId, u32>,
 }
 
 impl Reporting {
@@ -77,6 +85,8 @@ impl Reporting {
             out,
             unstamped,
             serial: 0,
+            outputs: BTreeMap::new(),
+            undecided: Vec::new(),
             is_leaving,
             is_copying,
             is_call_due,
@@ -105,6 +115,9 @@ impl Reporting {
         is_heartbeat: bool,
     ) {
         add_changes(&mut self.backlog, changes);
+        if is_heartbeat {
+            add_changes(&mut self.backlog, self.undecided.drain(..).map(|id| (id, false)));
+        }
         self.is_call_due = is_heartbeat || !self.backlog.is_empty() || !self.is_listed();
         self.registrations_in_round = 0;
     }
@@ -131,7 +144,17 @@ impl Reporting {
             registration.page = page.is_some().then_some(number + 1);
             add_changes(&mut self.backlog, page.into_iter().flatten().map(|id| (id, false)));
         }
-        self.out = std::iter::from_fn(|| self.backlog.pop_first()).take(room).collect();
+        let (mut outlines, mut reducers) = (HashMap::default(), 0);
+        while self.out.len() < room
+            && reducers < REDUCERS_PER_CALL
+            && let Some((id, is_lost)) = self.backlog.pop_first()
+        {
+            if let Some(outline) = id.is_map_output().then(|| holdings.outline(&id)).flatten() {
+                reducers += outline.reducers();
+                outlines.insert(id.clone(), Box::new(outline));
+            }
+            self.out.push((id, is_lost));
+        }
 
         let is_through = registration.page.is_none() && self.backlog.is_empty();
         let told = registration.told.unwrap_or_default();
@@ -156,14 +179,20 @@ impl Reporting {
         for (id, is_lost) in &self.out {
             let Some(held) = holdings.description(id) else {
                 reports.push(BlockReport::gone(id.clone(), *is_lost));
+                let blocks = id.blocks_of_output(registration.spelt_out.remove(id).unwrap_or(0));
+                add_changes(&mut self.backlog, blocks.map(|block| (block, *is_lost)));
                 continue;
             };
             let mut report = BlockReport::new(id.clone(), held.status, held.level.replication());
+            if let Some(outline) = outlines.remove(id) {
+                self.outputs.insert(id.clone(), (held.birth, outline.reducers()));
+                report.outline = is_understood.then_some(outline);
+            }
             report.born = is_understood.then(|| match held.birth {
                 Birth::Stamped(stamp) => Born::At(stamp),
                 Birth::Here(at) => {
                     let born = Born::Ago(now.saturating_duration_since(at).as_micros() as u64);
-                    self.unstamped.push((id.clone(), at, born));
+                    self.unstamped.extend(report.outline.is_none().then(|| (id.clone(), at, born)));
                     born
                 }
             });
@@ -208,8 +237,8 @@ impl Reporting {
         }
         let (was_heartbeat, unstamped) =
             (mem::take(&mut self.out).is_empty(), mem::take(&mut self.unstamped));
-        self.has_failed = false;
-        // With no more news, a registration that was given up on has arrived late and replaced this one.
+        let mut outputs = mem::take(&mut self.outputs);
+        self.has_failed = false; // With no more news, a registration that was given up on has arrived late and replaced this one.
         self.registration
             .take_if(|registration| !is_known || registration.has_had_news && news.is_none());
         let Some(registration) = &mut self.registration else {
@@ -218,14 +247,36 @@ impl Reporting {
         };
         registration.is_introduced = registration.introduction.is_empty();
         self.is_call_due = !self.backlog.is_empty() || registration.page.is_some();
-        if let Some(news) = news {
+        if let Some(mut news) = news {
             for (id, at, born) in unstamped {
                 holdings.set_stamp(&id, at, born.stamp(news.now));
+            }
+            for (id, verdict) in mem::take(&mut news.verdicts) {
+                match outputs.remove(&id) {
+                    Some(_) if verdict == Verdict::Open => self.undecided.push(id),
+                    Some((birth, _)) => {
+                        holdings.pass_verdict(&id, birth, verdict);
+                        // A map output counts from its acceptance, so that it is later than the one that it replaces.
+                        if let Birth::Here(at) = birth {
+                            holdings.set_stamp(&id, at, news.now);
+                        }
+                    }
+                    None => {}
+                }
             }
             (registration.position, registration.has_had_news) = (news.position, true);
             self.is_call_due |= news.has_more;
             duties.cleanup = self.recollection.learn(news, !self.is_call_due);
         } else {
+            for (id, (birth, reducers)) in outputs {
+                holdings.pass_verdict(&id, birth, Verdict::Accepted { is_replacement: false });
+                add_changes(
+                    &mut self.backlog,
+                    id.blocks_of_output(reducers).map(|block| (block, false)),
+                );
+                registration.spelt_out.insert(id, reducers);
+                self.is_call_due = true;
+            }
             // A master that gives no news does not say whether more orders are waiting.
             self.is_call_due |= had_orders && was_heartbeat;
         }
@@ -236,6 +287,7 @@ impl Reporting {
     pub fn handle_failure(&mut self) {
         self.has_failed = true;
         self.unstamped.clear();
+        self.outputs.clear();
         add_changes(&mut self.backlog, self.out.drain(..));
         // The call may have had a part of the introduction.
         self.registration.take_if(|registration| !registration.is_introduced);

@@ -8,21 +8,24 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 
 use super::activity::{Activity, Operation};
+use super::fetcher::Attempt;
 use super::member::{Member, hand_over};
-use super::node::{Node, Put};
+use super::node::{Node, Put, Start};
 use super::worker::BlockManagerWorker;
 use super::{
     BlockClient, Config, Error, FetchConfig, Fetcher, Handover, Master, Membership, NodeStatus,
     PutReport,
 };
-use crate::block::{BlockId, BlockSelector, BlockStatus, StorageLevel};
-use crate::master::{Location, MasterError, RemoteMaster, once_complete};
+use super::{ShuffleFetcher, ShuffleWriter};
+use crate::block::{BlockId, BlockSelector, BlockStatus, MapStatus, StorageLevel};
+use crate::master::{Location, MasterError, RemoteMaster};
 use crate::net::{ConnectionManager, ConnectionManagerId, Promise};
 use crate::store::{
-    BlockStore, BlockValue, Content, FileSegment, Found, Origin, ShuffleWriter, StoreConfig,
-    StoreError, StoreStats, ValueType,
+    BlockStore, BlockValue, Content, FileSegment, Found, Origin, StoreConfig, StoreError,
+    StoreStats, ValueType,
 };
 use crate::threads::Threads;
+use std::ops::Range;
 use std::time::Duration;
 
 /// Handlers wait for the disk, for memory and for each other's puts, so peers could block any number.
@@ -73,6 +76,7 @@ impl BlockManager<Offline> {
         let node = Arc::new(Node {
             store: BlockStore::open(&config, None)?,
             member: None,
+            network: None,
             activity: Activity::new(false),
         });
         Ok(Self { node, connections: None, mode: PhantomData })
@@ -109,7 +113,12 @@ impl BlockManager<Online> {
         let join =
             |master| Member::join(master, &store, &activity, id, connections.sender(), &config);
         let member = master.map(join);
-        let node = Arc::new(Node { store, member, activity });
+        let node = Arc::new(Node {
+            store,
+            member,
+            activity,
+            network: Some((connections.sender(), connections.id())),
+        });
         connections.set_handler(BlockManagerWorker::new(Arc::clone(&node), connections.sender()));
         // Registering comes last: peers send replicas as soon as the master lists this node.
         let manager = Self { node, connections: Some(connections), mode: PhantomData };
@@ -128,10 +137,7 @@ impl BlockManager<Online> {
 
     /// The address at which peers reach this node.
     pub fn id(&self) -> ConnectionManagerId {
-        self.node
-            .member
-            .as_ref()
-            .map_or_else(|| self.connection_manager().id(), |member| member.reporter.id())
+        self.node.address().expect("an online manager has an address")
     }
 
     /// The node's transport. Giving it another callback would stop the node from serving blocks.
@@ -173,13 +179,59 @@ impl BlockManager<Online> {
 
     /// The holders of each of `blocks`, as the master knows them. With no master, only this node counts.
     pub fn locations(&self, blocks: &[BlockId]) -> Result<Vec<Vec<Location>>, Error> {
-        let own = |id| {
-            self.status(id).map(|status| Location::new(self.id(), status)).into_iter().collect()
-        };
-        match &self.node.member {
-            Some(member) => Ok(once_complete(|| member.master.locations(blocks))?),
-            None => Ok(blocks.iter().map(own).collect()),
-        }
+        self.node.locations(blocks)
+    }
+
+    /// [`locations`](Self::locations) without waiting.
+    pub fn locations_async(&self, blocks: &[BlockId]) -> Promise<Vec<Vec<Location>>, Error> {
+        let (node, blocks) = (Arc::clone(&self.node), blocks.to_vec());
+        self.node.in_background(move || node.locations(&blocks))
+    }
+
+    /// The status of each of a shuffle's `maps`, as a [`LocalMaster`](crate::LocalMaster) knows it, for an
+    /// engine whose scheduler keeps none. `None` is a map task that is yet to run, or to run again.
+    pub fn map_statuses_async(
+        &self,
+        shuffle: u32,
+        maps: u32,
+    ) -> Promise<Vec<Option<MapStatus>>, Error> {
+        let node = Arc::clone(&self.node);
+        self.node.in_background(move || {
+            let status = |(holders, map): (Vec<Location>, u32)| {
+                let Location { node, status, output, .. } = *nearest(&holders, node.address())?;
+                let (mark, node, size) = (output?, Some(node.addr()), status.size());
+                Some(MapStatus {
+                    shuffle,
+                    map,
+                    reducers: mark.reducers(),
+                    size,
+                    digest: mark.digest(),
+                    node,
+                    is_replacement: mark.is_replacement(),
+                    is_accepted: true,
+                })
+            };
+            let ids = Vec::from_iter((0..maps).map(|map| BlockId::map_output(shuffle, map)));
+            Ok(node.locations(&ids)?.into_iter().zip(0..).map(status).collect())
+        })
+    }
+
+    /// Fetches the blocks for `reducers` from each of `outputs`. See [`ShuffleFetcher`].
+    pub fn fetch_outputs(
+        &self,
+        outputs: &[MapStatus],
+        reducers: Range<u32>,
+        config: FetchConfig,
+    ) -> ShuffleFetcher {
+        let own = [self.id(), self.connection_manager().id()];
+        ShuffleFetcher::start(
+            Arc::clone(&self.node),
+            self.fetching_client(),
+            own,
+            outputs,
+            reducers,
+            config,
+        )
     }
 
     /// Fetches `blocks`, each given as its node, its id and its approximate size. This node's own
@@ -189,11 +241,8 @@ impl BlockManager<Online> {
         blocks: impl IntoIterator<Item = (ConnectionManagerId, BlockId, u64)>,
         config: FetchConfig,
     ) -> Fetcher {
-        let client =
-            self.node.member.iter().fold(self.client(), |client, member| {
-                client.with_lookup(Arc::clone(&member.lookup))
-            });
-        Fetcher::start(Arc::clone(&self.node), client, self.id(), blocks, config)
+        let blocks = blocks.into_iter().map(|(node, id, size)| (node, id, size, Attempt::Original));
+        Fetcher::start(Arc::clone(&self.node), self.fetching_client(), blocks, config)
     }
 
     /// Like [`fetch`](Self::fetch), with the nodes and sizes that the master knows.
@@ -213,26 +262,28 @@ impl BlockManager<Online> {
     /// # Ok::<(), blockwire::Error>(())
     /// ```
     pub fn fetch_by_id(&self, ids: &[BlockId], config: FetchConfig) -> Result<Fetcher, Error> {
-        let own = self.id();
-        let nearest = |(holders, id): (Vec<Location>, &BlockId)| {
-            let holder =
-                holders.iter().min_by_key(|holder| (holder.node != own, fastrand::u32(..)));
-            (
-                holder.map_or(own, |holder| holder.node),
-                id.clone(),
-                holder.map_or(0, |holder| holder.status.size()),
-            )
-        };
-        // A block that has no holder yet is looked for here, and then waits for the master on its own.
-        let holders = match self.node.member.as_ref().map(|member| member.master.locations(ids)) {
-            Some(Ok(known) | Err(MasterError::Incomplete { known })) => known,
-            Some(Err(cause)) => return Err(cause.into()),
-            None => self.locations(ids)?,
-        };
-        Ok(self.fetch(
-            holders.into_iter().chain(std::iter::repeat(Vec::new())).zip(ids).map(nearest),
-            config,
-        ))
+        fetch_by_id(Arc::clone(&self.node), self.fetching_client(), self.id(), ids, config)
+    }
+
+    /// [`fetch_by_id`](Self::fetch_by_id) without waiting for the master.
+    pub fn fetch_by_id_async(
+        &self,
+        ids: &[BlockId],
+        config: FetchConfig,
+    ) -> Promise<Fetcher, Error> {
+        let (node, client, own, ids) =
+            (Arc::clone(&self.node), self.fetching_client(), self.id(), ids.to_vec());
+        self.node.in_background(move || fetch_by_id(node, client, own, &ids, config))
+    }
+
+    /// Runs any other call that waits, such as [`put_stream`](Self::put_stream) or
+    /// [`decommission`](Self::decommission), on a thread that is kept for the engine's code.
+    pub fn run_async<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
+    ) -> Promise<T, Error> {
+        let manager = Arc::clone(self);
+        self.node.in_background(move || work(&manager))
     }
 
     /// Refuses new puts from now on, and copies each block to other nodes until as many of them hold
@@ -264,6 +315,48 @@ impl BlockManager<Online> {
     pub fn node_status(&self) -> NodeStatus {
         self.node.status(self.connection_manager().stats())
     }
+
+    fn fetching_client(&self) -> BlockClient {
+        self.node
+            .member
+            .iter()
+            .fold(self.client(), |client, member| client.with_lookup(Arc::clone(&member.lookup)))
+    }
+}
+
+fn fetch_by_id(
+    node: Arc<Node>,
+    client: BlockClient,
+    own: ConnectionManagerId,
+    ids: &[BlockId],
+    config: FetchConfig,
+) -> Result<Fetcher, Error> {
+    let holders = match node.member.as_ref().map(|member| member.master.locations(ids)) {
+        Some(Ok(known) | Err(MasterError::Incomplete { known })) => known,
+        Some(Err(cause)) => return Err(cause.into()),
+        None => node.locations(ids)?,
+    };
+    let wanted = |(holders, id): (Vec<Location>, &BlockId)| match nearest(&holders, Some(own)) {
+        Some(holder) => (
+            holder.node,
+            id.clone(),
+            holder.status.size(),
+            holder.output.map_or(Attempt::Original, |output| Attempt::Digest(output.digest())),
+        ),
+        // It is looked for here, and then waits for the master on its own.
+        None => (own, id.clone(), 0, Attempt::Any),
+    };
+    Ok(Fetcher::start(
+        node,
+        client,
+        holders.into_iter().chain(std::iter::repeat(Vec::new())).zip(ids).map(wanted),
+        config,
+    ))
+}
+
+/// This node, or else any.
+fn nearest(holders: &[Location], own: Option<ConnectionManagerId>) -> Option<&Location> {
+    holders.iter().min_by_key(|holder| (Some(holder.node) != own, fastrand::u32(..)))
 }
 
 impl<Mode> BlockManager<Mode> {
@@ -279,24 +372,27 @@ impl<Mode> BlockManager<Mode> {
         data: impl Into<Bytes>,
         level: StorageLevel,
     ) -> Result<PutReport, Error> {
-        self.put_async(id, data, level).wait()
+        self.node
+            .put(self.begin_put(id, level), Content::Bytes(data.into()), None, Start::Blocking)?
+            .wait()
     }
 
-    /// Like [`put`](Self::put), but returns after the local write. The promise is of the replicas
-    /// and the master's ack.
+    /// [`put`](Self::put) without waiting. From its return on, a get or a removal of the block waits for
+    /// it, though [`contains`](Self::contains) does not. An offline manager has no thread, and does the work first.
     pub fn put_async(
         &self,
         id: &BlockId,
         data: impl Into<Bytes>,
         level: StorageLevel,
     ) -> Promise<PutReport, Error> {
-        let started = self.node.put(
-            self.begin_put(id, level),
-            Content::Bytes(data.into()),
-            None,
-            Origin::Caller,
-        );
-        started.unwrap_or_else(|cause| Promise::settled(Err(cause.into())))
+        let (node, put, data) = (Arc::clone(&self.node), self.begin_put(id, level), data.into());
+        let is_quick = level.uses_memory() && node.store.has_room_for(id, data.len());
+        let reserved = if is_quick { None } else { node.store.reserve(id, level) };
+        let start = move || {
+            node.put(put, Content::Bytes(data), None, Start::Detached(reserved))
+                .unwrap_or_else(|cause| Promise::settled(Err(cause.into())))
+        };
+        if is_quick { start() } else { self.node.start_in_background(start) }
     }
 
     /// Stores a typed value. At a deserialized level it is shared, not encoded. See [`BlockValue`].
@@ -310,7 +406,7 @@ impl<Mode> BlockManager<Mode> {
         let content =
             if level.is_deserialized() { value } else { Content::Bytes(value.into_bytes(id)?) };
         self.node
-            .put(self.begin_put(id, level), content, Some(ValueType::of::<T>()), Origin::Caller)?
+            .put(self.begin_put(id, level), content, Some(ValueType::of::<T>()), Start::Blocking)?
             .wait()
     }
 
@@ -345,7 +441,7 @@ impl<Mode> BlockManager<Mode> {
 
     /// A writer for the output of one map task. See [`ShuffleWriter`].
     pub fn shuffle_writer(&self, shuffle: u32, map: u32, reducers: u32) -> ShuffleWriter {
-        self.node.store.shuffle_writer(shuffle, map, reducers)
+        ShuffleWriter::new(Arc::clone(&self.node), shuffle, map, reducers)
     }
 
     /// A block from this node, or else from any that holds it. `None` means that nobody has it, and
@@ -400,7 +496,17 @@ impl<Mode> BlockManager<Mode> {
 
     /// Every block of this node, in no order.
     pub fn list(&self) -> Vec<(BlockId, BlockStatus)> {
-        self.node.store.list().collect()
+        let mut blocks = Vec::new();
+        for (id, status) in self.node.store.list() {
+            match id.is_map_output().then(|| self.node.store.output(&id)).flatten() {
+                Some(output) => blocks.extend(
+                    id.blocks_of_output(output.outline().reducers())
+                        .filter_map(|id| self.status(&id).map(|status| (id, status))),
+                ),
+                None => blocks.push((id, status)),
+            }
+        }
+        blocks
     }
 
     /// Where the block lies in a file of this node, if it does.
@@ -428,15 +534,13 @@ impl<Mode> BlockManager<Mode> {
     /// # Ok::<(), blockwire::Error>(())
     /// ```
     pub fn remove(&self, blocks: impl Into<BlockSelector>) -> Result<usize, Error> {
-        let blocks = blocks.into();
-        let here = self.remove_local(blocks.clone());
-        let elsewhere = match self.node.member.as_ref().zip(self.connections.as_ref()) {
-            Some((member, connections)) => {
-                BlockClient::new(connections.sender()).remove_everywhere(&*member.master, blocks)?
-            }
-            None => 0,
-        };
-        Ok(here.saturating_add(elsewhere))
+        self.node.remove_everywhere(blocks.into())
+    }
+
+    /// [`remove`](Self::remove) without waiting.
+    pub fn remove_async(&self, blocks: impl Into<BlockSelector>) -> Promise<usize, Error> {
+        let (node, blocks) = (Arc::clone(&self.node), blocks.into());
+        self.node.in_background(move || node.remove_everywhere(blocks))
     }
 
     /// What the stores hold and have done.

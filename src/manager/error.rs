@@ -36,6 +36,16 @@ pub enum Error {
     #[error("block {id} not found{}", lost_holder.map(|node| format!(": its holder {node} is lost")).unwrap_or_default())]
     #[non_exhaustive]
     NotFound { id: BlockId, lost_holder: Option<ConnectionManagerId> },
+    /// These map outputs could not be had from `node`, nor from any other. Run their tasks again.
+    #[error("the outputs of maps {maps:?} of shuffle {shuffle} are lost at {node}: {cause}")]
+    #[non_exhaustive]
+    OutputsLost {
+        node: ConnectionManagerId,
+        shuffle: u32,
+        maps: Vec<u32>,
+        #[source]
+        cause: Box<Error>,
+    },
     /// The block had not arrived by the fetch's [`deadline`](super::FetchConfig::deadline).
     #[error("block {id} has not arrived by the deadline")]
     #[non_exhaustive]
@@ -44,6 +54,10 @@ pub enum Error {
     #[error("cannot get block {id} from the nodes that hold it: {}", join(.failures))]
     #[non_exhaustive]
     Unreachable { id: BlockId, failures: Vec<Error> },
+    /// Work that was given to another thread has panicked there.
+    #[error("it panicked: {message}")]
+    #[non_exhaustive]
+    Panicked { message: String },
     /// A peer's ack is not a block message.
     #[error("{peer} sent a bad reply: {cause}")]
     #[non_exhaustive]
@@ -63,6 +77,14 @@ pub enum Error {
 }
 
 impl Error {
+    /// What this failure to fetch `maps` means. One of our own loses nothing.
+    pub(super) fn losing(self, node: ConnectionManagerId, shuffle: u32, maps: Vec<u32>) -> Self {
+        match self {
+            Self::Deadline { .. } | Self::Net(NetError::Shutdown | NetError::Cancelled) => self,
+            cause => Self::OutputsLost { node, shuffle, maps, cause: Box::new(cause) },
+        }
+    }
+
     /// Whether the same call may succeed later.
     pub fn is_retryable(&self) -> bool {
         match self {

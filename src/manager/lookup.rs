@@ -126,10 +126,13 @@ pub(super) fn pass_listing(
     failover: &mut Failover<Error>,
     listing: &Result<Listing, Error>,
     position: usize,
+    mut accepts: impl FnMut(&Location) -> bool,
 ) {
     match listing {
         Ok(Listing { holders, is_complete }) => {
-            let nodes = Vec::from_iter(holders[position].iter().map(|holder| holder.node));
+            let nodes = Vec::from_iter(
+                holders[position].iter().filter(|holder| accepts(holder)).map(|holder| holder.node),
+            );
             if !failover.handle_listing(&nodes, *is_complete) {
                 failover
                     .handle_master_failure(MasterError::Incomplete { known: Vec::new() }.into());

@@ -11,10 +11,13 @@ use super::protocol::{Membership, NodeStatus};
 use super::{BlockClient, Error};
 use crate::block::{BlockId, BlockSelector, BlockStatus, StorageLevel};
 use crate::cluster::{Purpose, Task};
-use crate::net::{NetStats, Promise};
+use crate::master::{Location, OutputMark, once_complete};
+use crate::net::{ConnectionManagerId, MessageSender, NetStats, Promise};
+use crate::store::{Birth, Reserved};
 use crate::store::{
     BlockStore, BlockWriter, Content, Label, Observer, Origin, Prior, StoreError, Stored, ValueType,
 };
+use crate::threads::catch_panic;
 use crate::wire::Replica;
 
 /// What a put did.
@@ -46,6 +49,16 @@ pub(super) struct Node {
     pub store: BlockStore,
     pub member: Option<Member>,
     pub activity: Activity,
+    /// With the address that it listens at. An offline node has none.
+    pub network: Option<(MessageSender, ConnectionManagerId)>,
+}
+
+/// Who has begun a put.
+pub(super) enum Start {
+    ForPeer,
+    Blocking,
+    /// The caller does not wait, and may have claimed the name.
+    Detached(Option<Reserved>),
 }
 
 impl Node {
@@ -55,7 +68,7 @@ impl Node {
         put: Put,
         content: Content,
         value_type: Option<ValueType>,
-        origin: Origin,
+        start: Start,
     ) -> Result<Promise<PutReport, Error>, StoreError> {
         let (id, level) = (&put.id, put.level);
         let member = if level.replication() > 1 { self.member.as_ref() } else { None };
@@ -65,7 +78,7 @@ impl Node {
             _ => content,
         };
         // A caller that outruns the network waits here, before readers of the name would wait with it.
-        if let (Some(member), Some(bytes), Origin::Caller) = (member, &bytes, origin) {
+        if let (Some(member), Some(bytes), Start::Blocking) = (member, &bytes, &start) {
             member.sender.wait_for_room(bytes.len());
         }
         let replicate = |generation| {
@@ -85,9 +98,19 @@ impl Node {
                 claimed = Some(generation);
             }
         };
-        let label = Label { level, value_type, stamp: put.replica.map(|replica| replica.stamp) };
-        let stored =
-            self.admit(&put).and_then(|()| self.store.put(id, content, label, origin, on_claimed));
+        let label = Label {
+            level,
+            value_type,
+            birth: put.replica.map(|replica| Birth::Stamped(replica.stamp)),
+        };
+        let (origin, reserved) = match start {
+            Start::ForPeer => (Origin::Peer, None),
+            Start::Blocking => (Origin::Caller, None),
+            Start::Detached(reserved) => (Origin::Caller, reserved),
+        };
+        let stored = self
+            .admit(&put)
+            .and_then(|()| self.store.put(id, content, label, origin, reserved, on_claimed));
         let stored = stored.inspect_err(|cause| self.activity.note_refusal(cause))?;
         let replicas = replicas.or_else(|| replicate(claimed?));
         Ok(self.complete(put, stored, replicas))
@@ -123,6 +146,22 @@ impl Node {
         (count, promise)
     }
 
+    pub fn remove_everywhere(&self, blocks: BlockSelector) -> Result<usize, Error> {
+        let (here, reported) = self.remove(&blocks);
+        let _ = reported.wait();
+        let elsewhere = self.member.as_ref().map(|member| {
+            BlockClient::new(member.sender.clone()).remove_everywhere(&*member.master, blocks)
+        });
+        Ok(here.saturating_add(elsewhere.transpose()?.unwrap_or(0)))
+    }
+
+    pub fn locations(&self, blocks: &[BlockId]) -> Result<Vec<Vec<Location>>, Error> {
+        match &self.member {
+            Some(member) => Ok(once_complete(|| member.master.locations(blocks))?),
+            None => Ok(blocks.iter().map(|id| Vec::from_iter(self.own_location(id))).collect()),
+        }
+    }
+
     /// Carries a get on to the other holders, unless the local read has delivered.
     pub fn or_remote(
         &self,
@@ -142,6 +181,45 @@ impl Node {
                 (Ok(None) | Err(Error::Master(_)), Err(loss)) => resolver.settle(Err(loss.into())),
                 (remote, _) => resolver.settle(remote),
             }
+        });
+        promise
+    }
+
+    /// The address at which peers reach this node.
+    pub fn address(&self) -> Option<ConnectionManagerId> {
+        self.member
+            .as_ref()
+            .map(|member| member.reporter.id())
+            .or(self.network.as_ref().map(|(_, listening)| *listening))
+    }
+
+    /// This node's copy, as a master would list it.
+    pub fn own_location(&self, id: &BlockId) -> Option<Location> {
+        let mut own = Location::new(self.address()?, self.store.describe(id)?.status);
+        let output =
+            self.store.output(&id.in_output().map_or_else(|| id.clone(), |(output, ..)| output));
+        own.output = output.map(|output| OutputMark::of(&output.outline()));
+        Some(own)
+    }
+
+    /// Runs `work` on a thread that is kept for the engine. An offline node has none, and runs it here.
+    pub fn in_background<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+    ) -> Promise<T, Error> {
+        self.start_in_background(|| Promise::settled(work()))
+    }
+
+    /// The same for work that ends with a promise.
+    pub fn start_in_background<T: Send + 'static>(
+        &self,
+        start: impl FnOnce() -> Promise<T, Error> + Send + 'static,
+    ) -> Promise<T, Error> {
+        let Some((sender, _)) = &self.network else { return start() };
+        let (resolver, promise) = sender.promise();
+        sender.threads().engine.run(move || match catch_panic(start) {
+            Ok(started) => started.then(|outcome| resolver.settle(outcome)),
+            Err(message) => resolver.settle(Err(Error::Panicked { message })),
         });
         promise
     }

@@ -50,12 +50,20 @@ impl Block {
 }
 
 impl Copies {
+    pub fn holders(&self, id: &BlockId) -> &[Holder] {
+        self.blocks.get(id).map_or(&[], |block| &block.holders)
+    }
+
+    #[cfg(test)]
     pub fn get(&self, id: &BlockId) -> Option<&Block> {
         self.blocks.get(id)
     }
 
-    pub fn select<'a>(&'a self, selector: &'a BlockSelector) -> impl Iterator<Item = &'a Block> {
-        self.blocks.select(selector).map(|(_, block)| block)
+    pub fn select<'a>(
+        &'a self,
+        selector: &'a BlockSelector,
+    ) -> impl Iterator<Item = (&'a BlockId, &'a Block)> {
+        self.blocks.select(selector)
     }
 
     /// The number of copies, and of blocks that lack some.

@@ -7,11 +7,12 @@ use foldhash::HashMap;
 use log::{info, warn};
 use slab::Slab;
 
+use super::attempts::{Attempt, Ruling, Winner, Winners};
 use super::copies::{Copies, Holder};
 use super::facts::{Born, Fact, MasterStats, News, NoticeBody, Removed, Standing};
 use super::removals::{Removal, Removals};
-use super::{BlockReport, Location, MasterError, Order};
-use crate::block::{BlockId, BlockSelector};
+use super::{BlockReport, Location, MasterError, Order, OutputMark};
+use crate::block::{BlockId, BlockKind, BlockSelector, BlockStatus, MapStatus, Outline, Verdict};
 use crate::net::ConnectionManagerId;
 
 const ORDERS_PER_ANSWER: usize = 4096;
@@ -23,6 +24,7 @@ pub(crate) struct Directory {
     nodes: Slab<Node>,
     index_of: HashMap<ConnectionManagerId, usize>,
     copies: Copies,
+    winners: Winners,
     removals: Removals,
     /// The time of the last call, and its stamp.
     now: Instant,
@@ -40,6 +42,8 @@ pub(crate) struct Directory {
 struct Node {
     id: ConnectionManagerId,
     last_seen: Duration,
+    /// The stamp of that time.
+    last_stamp: u64,
     orders: VecDeque<Order>,
     standing: Standing,
     /// Present if it knows of removals and notices. A node of the first release does not.
@@ -81,6 +85,7 @@ impl Directory {
             now,
             stamp,
             first_stamp: stamp,
+            winners: Winners::default(),
             awake,
             next_expiry,
             warm_at,
@@ -127,6 +132,7 @@ impl Directory {
         let node = Node {
             id,
             last_seen: self.awake,
+            last_stamp: self.stamp,
             orders: VecDeque::new(),
             standing,
             member: None,
@@ -170,12 +176,7 @@ impl Directory {
     }
 
     pub fn locations(&self, ids: &[BlockId]) -> Result<Vec<Vec<Location>>, MasterError> {
-        let locate = |&Holder { node, status, .. }: &Holder| {
-            let Node { id, standing, .. } = &self.nodes[node];
-            Location { node: *id, status, is_leaving: standing.is_leaving }
-        };
-        let holders = |id| self.copies.get(id).into_iter().flat_map(|block| &block.holders);
-        let known = Vec::from_iter(ids.iter().map(|id| Vec::from_iter(holders(id).map(locate))));
+        let known = Vec::from_iter(ids.iter().map(|id| self.locate(id)));
         if known.iter().any(Vec::is_empty) && !self.is_complete() {
             return Err(MasterError::Incomplete { known });
         }
@@ -187,8 +188,14 @@ impl Directory {
         selector: &BlockSelector,
     ) -> Result<Vec<ConnectionManagerId>, MasterError> {
         self.require_complete()?;
-        let indices =
-            self.copies.select(selector).flat_map(|block| &block.holders).map(|holder| holder.node);
+        let of_part =
+            selector.part_of_output().map_or(&[][..], |output| self.copies.holders(&output));
+        let indices = self
+            .copies
+            .select(selector)
+            .flat_map(|(_, block)| &block.holders)
+            .chain(of_part)
+            .map(|holder| holder.node);
         Ok(distinct(indices).map(|index| self.nodes[index].id).collect())
     }
 
@@ -196,6 +203,36 @@ impl Directory {
         let mut nodes: Vec<_> = self.index_of.keys().copied().collect();
         nodes.sort();
         nodes
+    }
+
+    fn locate(&self, id: &BlockId) -> Vec<Location> {
+        let mark_of = |id| self.winners.get(id).map(|winner| OutputMark::of(&winner.outline));
+        let location = |holder: &Holder, status, output| {
+            let Node { id, standing, .. } = &self.nodes[holder.node];
+            Location { node: *id, status, is_leaving: standing.is_leaving, output }
+        };
+        let mark = if id.is_map_output() { mark_of(id) } else { None };
+        let mut known = Vec::from_iter(
+            self.copies.holders(id).iter().map(|holder| location(holder, holder.status, mark)),
+        );
+        if let Some((output, reducer, None)) = id.in_output()
+            && let Some(Winner { outline, .. }) = self.winners.get(&output)
+            && let Some(range) = outline.block(reducer)
+        {
+            let status =
+                BlockStatus { disk: Some(range.end - range.start), ..BlockStatus::default() };
+            let is_new = |holder: &&Holder| {
+                self.copies.holders(id).iter().all(|listed| listed.node != holder.node)
+            };
+            known.extend(
+                self.copies
+                    .holders(&output)
+                    .iter()
+                    .filter(is_new)
+                    .map(|holder| location(holder, status, Some(OutputMark::of(outline)))),
+            );
+        }
+        known
     }
 
     fn stats(&self) -> MasterStats {
@@ -225,8 +262,19 @@ impl Directory {
         // It is later than every copy that is listed, and no later than any put to come.
         self.stamp = self.stamp.saturating_add(1);
         let removal = Removal { blocks: blocks.clone(), stamp: self.stamp };
-        let mut holders = self.remember(&removal);
-        let copies = holders.len();
+        let whole = self
+            .copies
+            .select(blocks)
+            .map(|(id, block)| block.holders.len() * self.winners.blocks_in(id));
+        let (mut copies, mut holders) = (whole.sum(), Vec::new());
+        if let Some((output, count)) = self.winners.remove_part(blocks, self.stamp) {
+            holders.extend(self.copies.holders(&output).iter().map(|holder| holder.node));
+            copies += count * holders.len();
+            if self.winners.blocks_in(&output) == 0 {
+                self.remember(&Removal { blocks: output.into(), stamp: self.stamp });
+            }
+        }
+        holders.extend(self.remember(&removal));
         // Some node must know of it before the caller does, in case the master stops right then.
         if !holders.iter().any(|&index| self.nodes[index].member.is_some()) {
             let members = self.nodes.iter().filter(|(_, node)| node.member.is_some());
@@ -252,6 +300,8 @@ impl Directory {
                 members.map(|(_, node)| node.standing.position).min().unwrap_or(u64::MAX),
             );
         }
+        self.winners.apply(removal);
+        self.winners.remove_part(&removal.blocks, removal.stamp);
         self.copies.apply(removal, |_| true, self.now)
     }
 
@@ -266,7 +316,7 @@ impl Directory {
             }
             node.serial = *serial;
         }
-        node.last_seen = self.awake;
+        (node.last_seen, node.last_stamp) = (self.awake, self.stamp);
         // A node that knows no facts lists its blocks in its first report. An empty one may instead be a
         // member's heartbeat, if a registration that it had given up on has arrived late.
         let is_listing = std::mem::replace(&mut node.has_reported, true) || !reports.is_empty();
@@ -279,8 +329,16 @@ impl Directory {
                 Fact::Remove(_) | Fact::Census | Fact::Serving => {}
             }
         }
-        let blocks = reports.iter().filter(|report| report.fact.is_none());
-        let stale = blocks.filter_map(|report| self.take_block(index, report)).collect();
+        let (mut stale, mut verdicts) = (Vec::new(), Vec::new());
+        for report in reports.iter().filter(|report| report.fact.is_none()) {
+            match &report.outline {
+                _ if !report.status.is_stored() => self.take_loss(index, report),
+                Some(outline) => {
+                    verdicts.push((report.id.clone(), self.take_output(index, report, outline)));
+                }
+                None => stale.extend(self.take_block(index, report)),
+            }
+        }
 
         let node = &mut self.nodes[index];
         let mut orders =
@@ -303,6 +361,7 @@ impl Directory {
                 position,
                 has_more,
                 stale,
+                verdicts,
             })));
         }
         Some(orders)
@@ -337,30 +396,106 @@ impl Directory {
         }
     }
 
+    fn take_loss(&mut self, index: usize, BlockReport { id, is_lost, .. }: &BlockReport) {
+        let was_listed = self.copies.remove(id, index, *is_lost, self.now);
+        if was_listed && *is_lost {
+            warn!("node {} has lost its copy of block {id}", self.nodes[index].id);
+        } else if was_listed && id.is_map_output() && self.copies.holders(id).is_empty() {
+            self.winners.forget(id);
+        } else if !was_listed
+            && id.in_output().is_some_and(|(output, ..)| {
+                self.copies.holders(&output).iter().any(|holder| holder.node == index)
+            })
+        {
+            self.winners.remove_part(&id.into(), u64::MAX);
+        }
+    }
+
     /// Returns a removal of the copy, if it is stale.
     fn take_block(&mut self, index: usize, report: &BlockReport) -> Option<Removal> {
-        let (id, node) = (&report.id, &mut self.nodes[index]);
-        if !report.status.is_stored() {
-            if self.copies.remove(id, index, report.is_lost, self.now) && report.is_lost {
-                warn!("node {} has lost its copy of block {id}", node.id);
-            }
-            return None;
-        }
-        let born = report.born.map_or(self.stamp, |born| born.stamp(self.stamp).min(self.stamp));
-        let stamp = self.removals.latest_of(id).max(node.floor_in_force());
+        let (born, stamp) = self.birth_and_removal(index, report);
         if born < stamp {
-            self.copies.remove(id, index, true, self.now);
-            return Some(Removal { blocks: id.into(), stamp });
+            self.copies.remove(&report.id, index, true, self.now);
+            return Some(Removal { blocks: (&report.id).into(), stamp });
         }
-        node.may_hold_blocks = true;
+        self.list(index, report, born);
+        None
+    }
+
+    fn take_output(&mut self, index: usize, report: &BlockReport, outline: &Outline) -> Verdict {
+        let (id, (born, removed_at), has_stamp) = (
+            &report.id,
+            self.birth_and_removal(index, report),
+            matches!(report.born, Some(Born::At(_))),
+        );
+        let BlockKind::MapOutput { shuffle, map } = id.kind() else { return Verdict::Removed };
+        // A node that has other bytes now no longer has the winner's.
+        if self.winners.get(id).is_some_and(|winner| winner.outline.digest != outline.digest) {
+            self.copies.remove(id, index, true, self.now);
+        }
+        let holder = self
+            .copies
+            .holders(id)
+            .iter()
+            .map(|holder| &self.nodes[holder.node])
+            .max_by_key(|node| node.last_stamp);
+        let (address, attempt) = (
+            holder.map(|node| node.id.addr()),
+            Attempt { outline, born, has_stamp, is_stale: born < removed_at },
+        );
+        let ruling =
+            self.winners.rule(id, &attempt, holder.map(|node| node.last_stamp), self.is_complete());
+        self.stamp = self.stamp.saturating_add(matches!(ruling, Ruling::Replaces).into());
+        let (stamp, mut outline) = (if has_stamp { born } else { self.stamp }, outline.clone());
+        match ruling {
+            Ruling::Waits => return Verdict::Open,
+            Ruling::Loses(winner) => {
+                return Verdict::LostTo(MapStatus {
+                    node: address,
+                    ..winner.outline.status(shuffle, map)
+                });
+            }
+            Ruling::Removed => {
+                self.copies.remove(id, index, true, self.now);
+                return Verdict::Removed;
+            }
+            Ruling::Agrees if has_stamp => {}
+            Ruling::Agrees => self.winners.renew(id, stamp),
+            Ruling::Wins => self.winners.set(id, Winner { outline, stamp }),
+            Ruling::Replaces => {
+                warn!(
+                    "map output {id} was lost, and node {} has written other bytes in its place",
+                    self.nodes[index].id
+                );
+                self.remember(&Removal { blocks: id.into(), stamp });
+                outline.is_replacement = true;
+                self.winners.set(id, Winner { outline, stamp });
+            }
+        }
+        self.list(index, report, stamp);
+        Verdict::Accepted {
+            is_replacement: self
+                .winners
+                .get(id)
+                .is_some_and(|winner| winner.outline.is_replacement),
+        }
+    }
+
+    /// The stamps of the copy, and of the last removal that may mean it.
+    fn birth_and_removal(&self, index: usize, report: &BlockReport) -> (u64, u64) {
+        let born = report.born.map_or(self.stamp, |born| born.stamp(self.stamp).min(self.stamp));
+        (born, self.removals.latest_of(&report.id).max(self.nodes[index].floor_in_force()))
+    }
+
+    fn list(&mut self, index: usize, report: &BlockReport, born: u64) {
+        self.nodes[index].may_hold_blocks = true;
         // The other copies are usually about to be reported, so give them time.
         let (copy, check) =
             (Holder { node: index, status: report.status, born }, self.now + self.node_timeout);
-        let (behind, replication) = self.copies.add(id, copy, report.replication, check);
+        let (behind, replication) = self.copies.add(&report.id, copy, report.replication, check);
         for holder in behind {
-            self.nodes[holder].orders.push_back(Order::remember(id.clone(), replication));
+            self.nodes[holder].orders.push_back(Order::remember(report.id.clone(), replication));
         }
-        None
     }
 
     fn order_repairs(&mut self) {
@@ -405,7 +540,6 @@ fn distinct(indices: impl IntoIterator<Item = usize>) -> impl Iterator<Item = us
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::block::BlockStatus;
 
     const TIMEOUT: Duration = Duration::from_secs(10);
     const HELD: BlockStatus = BlockStatus { memory: Some(1), off_heap: None, disk: None };

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::removals::Removal;
-use crate::block::BlockSelector;
+use crate::block::{BlockId, BlockSelector, Verdict};
 use crate::net::ConnectionManagerId;
 
 /// A time, such as when a copy's block was put.
@@ -72,6 +72,8 @@ pub(crate) struct News {
     pub has_more: bool,
     /// The copies in this report that had been removed already.
     pub stale: Vec<Removal>,
+    /// One for each map output in this report.
+    pub verdicts: Vec<(BlockId, Verdict)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,6 +102,28 @@ pub struct MasterStats {
     pub nodes_lost: u64,
     /// Whether it has heard from every node that may be alive.
     pub is_complete: bool,
+}
+
+impl Notice {
+    /// Replaces each node's address.
+    pub(crate) fn translate(
+        &mut self,
+        translate: impl Fn(ConnectionManagerId) -> ConnectionManagerId,
+    ) {
+        match &mut *self.body {
+            NoticeBody::Removed(removed) => {
+                removed.nodes = removed.nodes.iter().copied().map(translate).collect();
+            }
+            NoticeBody::News(news) => {
+                for (_, verdict) in &mut news.verdicts {
+                    if let Verdict::LostTo(winner) = verdict {
+                        winner.node = winner.node.map(|node| translate(node.into()).addr());
+                    }
+                }
+            }
+            NoticeBody::Census(_) => {}
+        }
+    }
 }
 
 impl Born {

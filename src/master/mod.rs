@@ -4,6 +4,7 @@
 //! has forgotten. It never dials a node: its orders ride on the answers to their reports.
 
 mod advertised;
+mod attempts;
 mod copies;
 mod directory;
 mod error;
@@ -31,6 +32,6 @@ pub use remote::RemoteMaster;
 #[cfg(test)]
 pub(crate) use remote::seen_from_afar;
 pub(crate) use removals::{Removal, Removals};
-pub(crate) use report::nameless_block;
 pub use report::{BlockReport, Location, Order};
+pub(crate) use report::{OutputMark, nameless_block};
 pub use server::MasterServer;

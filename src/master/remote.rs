@@ -8,7 +8,6 @@ use log::warn;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
-use super::facts::NoticeBody;
 use super::protocol::{BLOCKS_PER_CALL, Call, INCOMPLETE, Introduction, second_message};
 use super::questions::once_complete;
 use super::{BlockManagerMaster, BlockReport, Location, MasterError, Order};
@@ -152,12 +151,8 @@ impl BlockManagerMaster for RemoteMaster {
             else {
                 return Ok(None);
             };
-            if let Some(Order::Notice(notice)) = more.last_mut()
-                && let NoticeBody::Removed(removed) = &mut *notice.body
-            {
-                for node in &mut removed.nodes {
-                    *node = seen_from_afar(*node, peer);
-                }
+            if let Some(Order::Notice(notice)) = more.last_mut() {
+                notice.translate(|node| seen_from_afar(node, peer));
             }
             orders.extend(more);
         }

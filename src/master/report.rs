@@ -5,10 +5,13 @@ use std::ops::Not;
 use serde::{Deserialize, Serialize};
 
 use super::facts::{Born, Fact, Notice, NoticeBody};
-use crate::block::{BlockId, BlockStatus};
+use crate::block::{BlockId, BlockStatus, Outline};
 use crate::net::ConnectionManagerId;
 
 /// A block's status at the node that reports it. A status with no tier means that it is gone.
+///
+/// A [`LocalMaster`](super::LocalMaster) is told of a map output as a whole, under [`BlockId::map_output`].
+/// Any other master is then told of each of its blocks too.
 ///
 /// A report under the name `.blockwire` is about no block. It carries what a
 /// [`LocalMaster`](super::LocalMaster) needs to know of the node itself.
@@ -27,6 +30,8 @@ pub struct BlockReport {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) born: Option<Born>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) outline: Option<Box<Outline>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) fact: Option<Box<Fact>>,
     /// The first report of a call has the call's number.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -36,7 +41,16 @@ pub struct BlockReport {
 impl BlockReport {
     /// A report with these fields.
     pub fn new(id: BlockId, status: BlockStatus, replication: u8) -> Self {
-        Self { id, status, replication, is_lost: false, born: None, fact: None, serial: None }
+        Self {
+            id,
+            status,
+            replication,
+            is_lost: false,
+            born: None,
+            outline: None,
+            fact: None,
+            serial: None,
+        }
     }
 
     pub(crate) fn gone(id: BlockId, is_lost: bool) -> Self {
@@ -65,12 +79,36 @@ pub struct Location {
     /// Whether the node is handing its blocks over. It still serves them.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub is_leaving: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) output: Option<OutputMark>,
+}
+
+/// Which attempt of a map task a copy is from: its digest, its reducers, and whether it has replaced another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct OutputMark(u64, u32, bool);
+
+impl OutputMark {
+    pub fn of(outline: &Outline) -> Self {
+        Self(outline.digest, outline.reducers(), outline.is_replacement)
+    }
+
+    pub fn digest(self) -> u64 {
+        self.0
+    }
+
+    pub fn reducers(self) -> u32 {
+        self.1
+    }
+
+    pub fn is_replacement(self) -> bool {
+        self.2
+    }
 }
 
 impl Location {
     /// A location with these fields.
     pub fn new(node: ConnectionManagerId, status: BlockStatus) -> Self {
-        Self { node, status, is_leaving: false }
+        Self { node, status, is_leaving: false, output: None }
     }
 }
 

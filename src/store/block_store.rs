@@ -8,18 +8,15 @@ use log::warn;
 use parking_lot::MutexGuard;
 
 use super::catalog::{Catalog, Origin};
-use super::claim::{Attempt, Claim, Stored};
+use super::claim::{Attempt, Claim, Reserved, Stored};
 use super::disk::{FileWriter, SPAN};
 use super::index::{Birth, Description, Entry, Label, Observer};
 use super::memory::cost;
+use super::output::{FileGroups, HeldOutput, OutputWriter};
 use super::reader::{BlockReader, Found};
 use super::reservation::{Reservation, make_room_at_once};
-use super::shuffle::FileGroups;
-use super::{
-    BlockValue, BlockWriter, Content, FileSegment, ShuffleWriter, StoreConfig, StoreError,
-    StoreStats,
-};
-use crate::block::{BlockId, BlockSelector, BlockStatus, SHARDS, StorageLevel};
+use super::{BlockValue, BlockWriter, Content, FileSegment, StoreConfig, StoreError, StoreStats};
+use crate::block::{BlockId, BlockSelector, BlockStatus, SHARDS, StorageLevel, Verdict};
 use crate::budget::Budget;
 use crate::buffer::BufferPool;
 
@@ -60,13 +57,17 @@ impl BlockStore {
         content: Content,
         label @ Label { level, .. }: Label,
         origin: Origin,
+        reserved: Option<Reserved>,
         on_claimed: impl FnOnce(u64),
     ) -> Result<Stored, StoreError> {
         let (catalog, tier) = (&self.catalog, self.catalog.tier(level)?);
         if tier.is_closed() {
             return Err(StoreError::Closed);
         }
-        let claim = match Claim::attempt(catalog, id, label, || Ok(Found::Memory(content.clone())))?
+        let attempt = || Claim::attempt(catalog, id, label, || Ok(Found::Memory(content.clone())));
+        let claim = match reserved
+            .as_ref()
+            .map_or_else(attempt, |reserved| Ok(Attempt::Claimed(reserved.claim())))?
         {
             Attempt::Claimed(claim) => claim,
             Attempt::Held(stored) => return Ok(stored),
@@ -83,12 +84,26 @@ impl BlockStore {
         Ok(Stored { displaced, ..claim.publish_file(&mut catalog.lock(), file) })
     }
 
+    /// Makes readers of a free name wait for a put that is yet to begin.
+    pub fn reserve(&self, id: &BlockId, level: StorageLevel) -> Option<Reserved> {
+        Reserved::take(&self.catalog, id, level.into())
+    }
+
+    /// Whether a put would find its name free and memory unused, and so wait for nothing.
+    pub fn has_room_for(&self, id: &BlockId, size: usize) -> bool {
+        let index = self.catalog.lock();
+        index.get(id).is_none()
+            && index.part(id).is_none()
+            && index.memory.used() + cost(id, size as u64) <= index.memory.budget()
+    }
+
     /// Stores a new block if that takes no waiting and no disk work. Returns whether it did.
     pub fn put_now(&self, id: &BlockId, bytes: Bytes, level: StorageLevel) -> bool {
         let mut index = self.catalog.lock();
         let has_room = level.uses_memory()
             && !index.is_leaving
             && index.get(id).is_none()
+            && index.part(id).is_none()
             && !self.catalog.is_trim_due(&index)
             && make_room_at_once(&mut index, id, cost(id, bytes.len() as u64));
         if has_room {
@@ -113,14 +128,41 @@ impl BlockStore {
         BlockWriter::of_size(&self.catalog, id, level, size)
     }
 
-    pub fn shuffle_writer(&self, shuffle: u32, map: u32, reducers: u32) -> ShuffleWriter {
-        ShuffleWriter::new(
+    pub fn output_writer(&self, shuffle: u32, map: u32, reducers: u32) -> OutputWriter {
+        OutputWriter::new(
             Arc::clone(&self.catalog),
-            self.file_groups.clone(),
-            shuffle,
-            map,
+            self.file_groups.as_ref(),
+            (shuffle, map),
             reducers,
         )
+    }
+
+    pub fn output(&self, id: &BlockId) -> Option<HeldOutput> {
+        HeldOutput::find(&self.catalog, id)
+    }
+
+    /// Passes on the master's verdict on the map output that it was told of with this `birth`.
+    pub fn judge(&self, id: &BlockId, birth: Birth, verdict: Verdict) {
+        let mut index = self.catalog.lock();
+        let Some(output) = index
+            .output(id)
+            .filter(|_| index.get(id).is_some_and(|entry| entry.birth == birth))
+            .and_then(|file| file.output())
+        else {
+            return;
+        };
+        let mut state = output.state();
+        state.verdict = verdict;
+        if let Verdict::Accepted { is_replacement } = verdict {
+            state.outline.is_replacement = is_replacement;
+            return;
+        }
+        drop(state);
+        let removed = index.remove(id);
+        drop(index);
+        for output in removed.into_iter() {
+            self.catalog.dispose(output);
+        }
     }
 
     pub fn get_bytes(&self, id: &BlockId) -> Result<Option<Bytes>, StoreError> {
@@ -178,7 +220,7 @@ impl BlockStore {
     pub fn find_now(&self, id: &BlockId, origin: Origin) -> Result<Option<Found>, WouldBlock> {
         let mut index = self.catalog.lock();
         let found = match index.get(id).map(|entry| (entry, entry.slot(), entry.file())) {
-            None => None,
+            None => Found::in_output(&self.catalog, &index, id),
             Some((_, Some(slot), _)) if matches!(index.memory.peek(slot), Content::Bytes(_)) => {
                 index.memory.get(slot);
                 Some(Found::in_memory(&mut index, slot, origin))
@@ -220,8 +262,11 @@ impl BlockStore {
 
     pub fn file_segment(&self, id: &BlockId) -> Option<FileSegment> {
         let index = self.catalog.lock();
-        let entry = index.ready(id)?;
-        Some(self.catalog.tier(entry.level).ok()?.segment(id, entry.file()?))
+        let Some(entry) = index.get(id) else {
+            let (output, file, extent) = index.part(id)?;
+            return self.catalog.disk().segment(&output, file, &extent);
+        };
+        self.catalog.tier(entry.level).ok()?.segment(id, entry.file()?, &entry.file()?.whole())
     }
 
     pub fn stats(&self) -> StoreStats {
@@ -264,13 +309,30 @@ impl BlockStore {
         self.catalog.lock().is_leaving
     }
 
-    /// With a stamp, only the blocks from before it go. A put that is still in progress counts as
-    /// coming after the removal.
+    /// With a stamp, only the blocks from before it go. A put that has not returned to its
+    /// caller counts as coming after the removal.
     pub fn remove(&self, selector: &BlockSelector, before: Option<u64>) -> usize {
         if let (BlockSelector::Shuffle(shuffle), Some(groups)) = (selector, &self.file_groups) {
             groups.forget(*shuffle);
         }
-        let (mut unseen, mut count) = (usize::MAX, 0);
+        if before.is_none() {
+            let mut index = self.catalog.lock();
+            for (_, output) in &mut index.open_outputs {
+                output.take_if(|id| selector.matches(id));
+            }
+            let reserved =
+                Vec::from_iter(index.reserved.values().filter(|id| selector.matches(id)).cloned());
+            drop(index);
+            for id in &reserved {
+                drop(self.catalog.lock_unclaimed([id].into_iter()));
+            }
+        }
+        let (mut count, emptied) =
+            self.catalog.lock().remove_part(selector, before).unwrap_or_default();
+        for output in emptied.into_iter() {
+            self.catalog.dispose(output);
+        }
+        let mut unseen = usize::MAX;
         while unseen > 0 {
             let mut index = self.catalog.lock();
             if self.catalog.is_trim_due(&index) {
@@ -278,8 +340,8 @@ impl BlockStore {
             }
             let removed = index.remove_some(selector, before, &mut unseen);
             MutexGuard::unlock_fair(index);
-            count += removed.len();
             for block in removed {
+                count += block.blocks();
                 self.catalog.dispose(block);
             }
         }
@@ -325,8 +387,9 @@ impl BlockStore {
         let (generation, slot) = loop {
             match index.get(id) {
                 None => {
-                    index.count_read(false);
-                    return Ok(None);
+                    let part = Found::in_output(&self.catalog, &index, id);
+                    index.count_read(part.is_some());
+                    return Ok(part.map(|part| (part, 0)));
                 }
                 Some(entry) if !entry.is_claimed() => {
                     break check(entry).map(|()| (entry.generation, entry.slot()))?;
@@ -392,7 +455,7 @@ mod tests {
         for id in [&block, &other] {
             let (content, level) =
                 (Content::Bytes(vec![7; 1000].into()), StorageLevel::MEMORY_AND_DISK_SER);
-            store.put(id, content, level.into(), Origin::Caller, |_| {}).unwrap();
+            store.put(id, content, level.into(), Origin::Caller, None, |_| {}).unwrap();
         }
         store.get_bytes(&block).unwrap();
         let damaged = store.catalog.lock().get(&block).unwrap().file().unwrap().clone();

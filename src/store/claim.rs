@@ -1,5 +1,6 @@
 //! The right to store a block under a name. The first write of a name wins.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use super::catalog::{Catalog, Origin};
@@ -44,6 +45,51 @@ pub(super) struct Claim<'a> {
     is_published: bool,
 }
 
+/// A claim that is taken on the caller's thread, for a put that is done on another.
+pub(crate) struct Reserved {
+    catalog: Arc<Catalog>,
+    id: BlockId,
+    generation: u64,
+    is_taken: Cell<bool>,
+}
+
+impl Reserved {
+    /// `None` unless the name is free.
+    pub(super) fn take(catalog: &Arc<Catalog>, id: &BlockId, label: Label) -> Option<Self> {
+        let mut index = catalog.lock();
+        if index.is_leaving || index.get(id).is_some() || index.part(id).is_some() {
+            return None;
+        }
+        let generation = index.claim(id, label);
+        index.reserved.insert(generation, id.clone());
+        Some(Self {
+            catalog: Arc::clone(catalog),
+            id: id.clone(),
+            generation,
+            is_taken: false.into(),
+        })
+    }
+
+    pub(super) fn claim(&self) -> Claim<'_> {
+        self.is_taken.set(true);
+        Claim {
+            catalog: &self.catalog,
+            id: &self.id,
+            generation: self.generation,
+            is_published: false,
+        }
+    }
+}
+
+impl Drop for Reserved {
+    fn drop(&mut self) {
+        self.catalog.lock().reserved.remove(&self.generation);
+        if !self.is_taken.get() {
+            drop(self.claim());
+        }
+    }
+}
+
 pub(super) enum Attempt<'a> {
     Claimed(Claim<'a>),
     Held(Stored),
@@ -51,7 +97,7 @@ pub(super) enum Attempt<'a> {
 
 impl<'a> Claim<'a> {
     /// `id` must have no entry in `index`.
-    pub fn new(catalog: &'a Catalog, index: &mut Index, id: &'a BlockId, label: Label) -> Self {
+    fn new(catalog: &'a Catalog, index: &mut Index, id: &'a BlockId, label: Label) -> Self {
         Self { catalog, id, generation: index.claim(id, label), is_published: false }
     }
 
@@ -63,6 +109,14 @@ impl<'a> Claim<'a> {
         label: Label,
         new: impl Fn() -> Result<Found, StoreError>,
     ) -> Result<Attempt<'a>, StoreError> {
+        // The same bytes as a block in a map output are stored again, as a block with a level of its own.
+        let part = Found::in_output(catalog, &catalog.lock(), id);
+        if let Some(part) = part
+            && let status = (BlockStatus { disk: Some(part.size()), ..BlockStatus::default() })
+            && Comparison::of_whole(id, part, new()?)? == Some(false)
+        {
+            return Ok(Attempt::Held(Stored::already(false, status)));
+        }
         loop {
             let mut index = catalog.lock_unclaimed([id].into_iter());
             if index.is_leaving {
@@ -83,7 +137,7 @@ impl<'a> Claim<'a> {
                 if label.level.uses_disk() {
                     entry.level = entry.level.with_spilling();
                 }
-                index.renew(id, label.stamp);
+                index.renew(id, label.birth);
             }
             return Ok(Attempt::Held(Stored::already(is_same, status)));
         }

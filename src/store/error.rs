@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{error, fmt, io};
 
-use crate::block::BlockId;
+use crate::block::{BlockId, MOST_REDUCERS, MapStatus};
 
 /// Why a block could not be stored or read locally. Other blocks are not affected.
 #[derive(Clone, Debug)]
@@ -63,6 +63,15 @@ pub enum StoreError {
     /// A shuffle write named a reducer that the writer was not made for.
     #[non_exhaustive]
     NoSuchReducer { reducer: u32, reducers: usize },
+    /// A map output may have 1,048,576 reducers.
+    #[non_exhaustive]
+    TooManyReducers { reducers: u32 },
+    /// Another attempt of the map task has committed first, with other bytes. Give reducers its status.
+    #[non_exhaustive]
+    OtherAttempt { winner: MapStatus },
+    /// The map output was removed after its writer had begun, usually with its shuffle.
+    #[non_exhaustive]
+    ShuffleRemoved { id: BlockId },
     /// The node is handing its blocks over, and takes no new one.
     Leaving,
     /// Another node has sent a copy of a block that was removed from the cluster.
@@ -128,6 +137,18 @@ impl fmt::Display for StoreError {
             Self::NoSuchReducer { reducer, reducers } => {
                 write!(f, "there is no reducer {reducer} among {reducers}")
             }
+            Self::TooManyReducers { reducers } => {
+                write!(f, "{reducers} reducers are over the limit of {MOST_REDUCERS}")
+            }
+            Self::OtherAttempt { winner } => {
+                let place = winner.node.map(|node| format!(" at {node}")).unwrap_or_default();
+                write!(
+                    f,
+                    "another attempt has committed {} first{place}, with other bytes",
+                    winner.id()
+                )
+            }
+            Self::ShuffleRemoved { id } => write!(f, "{id} was removed while it was being written"),
             Self::Closed => write!(f, "the block manager has shut down"),
         }
     }

@@ -3,10 +3,15 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::disk::StoredFile;
+use foldhash::HashMap;
+use slab::Slab;
+
+use super::disk::{Extent, StoredFile};
 use super::memory::{MemoryStore, Slot};
 use super::{Content, StoreStats, TierStats, ValueType};
-use crate::block::{BlockId, BlockSelector, BlockStatus, BlockTable, SHARDS, StorageLevel};
+use crate::block::{
+    BlockId, BlockKind, BlockSelector, BlockStatus, BlockTable, SHARDS, StorageLevel, Verdict,
+};
 
 /// The event loop needs the index too, so a removal lets go of it after this many blocks.
 const REMOVED_AT_A_TIME: usize = 512;
@@ -15,9 +20,6 @@ const REMOVED_AT_A_TIME: usize = 512;
 pub(crate) trait Observer: Send + Sync {
     /// Called under the index lock, so it must only take note.
     fn changed(&self, id: &BlockId, is_lost: bool);
-
-    /// Blocks until the changes so far have been passed on, or cannot be.
-    fn flush(&self);
 }
 
 /// When a block was put, by which a cluster tells it from those that a removal meant.
@@ -41,13 +43,13 @@ pub(crate) struct Description {
 pub(crate) struct Label {
     pub level: StorageLevel,
     pub value_type: Option<ValueType>,
-    /// A copy has the stamp of its original.
-    pub stamp: Option<u64>,
+    /// A copy has the stamp of its original, and a map output is as old as its writer.
+    pub birth: Option<Birth>,
 }
 
 impl From<StorageLevel> for Label {
     fn from(level: StorageLevel) -> Self {
-        Self { level, value_type: None, stamp: None }
+        Self { level, value_type: None, birth: None }
     }
 }
 
@@ -57,12 +59,12 @@ impl Birth {
         matches!(self, Self::Stamped(own) if own < stamp)
     }
 
-    /// Once the same bytes have been put again, with this `stamp` if they are a copy.
-    pub fn renewed(self, stamp: Option<u64>, now: Instant) -> Self {
-        match (self, stamp) {
-            (_, None) => Self::Here(now),
-            (Self::Stamped(own), Some(stamp)) => Self::Stamped(own.max(stamp)),
-            (Self::Here(_), Some(_)) => self,
+    /// Once the same bytes have been put again.
+    pub fn renewed(self, again: Self) -> Self {
+        match (self, again) {
+            (Self::Here(own), Self::Here(at)) => Self::Here(own.max(at)),
+            (Self::Stamped(own), Self::Stamped(stamp)) => Self::Stamped(own.max(stamp)),
+            (here @ Self::Here(_), _) | (_, here) => here,
         }
     }
 }
@@ -75,6 +77,10 @@ pub(super) struct Index {
     pub counters: StoreStats,
     /// Set once the node is leaving, after which it takes no new block.
     pub is_leaving: bool,
+    /// The map output of each open writer, until that is removed.
+    pub open_outputs: Slab<Option<BlockId>>,
+    /// The names whose puts have returned to their callers, and are not done yet.
+    pub reserved: HashMap<u64, BlockId>,
     last_generation: u64,
     /// The birth of every block while there is no observer, which saves a look at the clock.
     opened: Instant,
@@ -105,6 +111,16 @@ pub(super) struct Removed {
     pub level: StorageLevel,
     pub file: Option<Arc<StoredFile>>,
     _content: Option<Content>,
+}
+
+impl Removed {
+    /// A map output stands for many.
+    pub fn blocks(&self) -> usize {
+        self.file
+            .as_ref()
+            .and_then(|file| file.output())
+            .map_or(1, |output| output.state().outline.blocks())
+    }
 }
 
 impl Entry {
@@ -160,6 +176,8 @@ impl Index {
             observer: None,
             counters,
             is_leaving: false,
+            open_outputs: Slab::new(),
+            reserved: HashMap::default(),
             last_generation: 0,
             opened: Instant::now(),
         }
@@ -180,6 +198,48 @@ impl Index {
     /// The entry of this very put, unless it has been removed.
     pub fn current(&mut self, id: &BlockId, generation: u64) -> Option<&mut Entry> {
         self.get_mut(id).filter(|entry| entry.generation == generation)
+    }
+
+    /// The file of the map output `id`.
+    pub fn output(&self, id: &BlockId) -> Option<&Arc<StoredFile>> {
+        self.get(id)
+            .filter(|entry| !entry.level.uses_off_heap())?
+            .file()
+            .filter(|file| file.output().is_some())
+    }
+
+    /// The map output that has the block `id`, and where. It has none by name until it is accepted.
+    pub fn part(&self, id: &BlockId) -> Option<(BlockId, &Arc<StoredFile>, Extent)> {
+        let (output, reducer, digest) = id.in_output()?;
+        let file = self.output(&output)?;
+        let state = file.output()?.state();
+        let is_meant = digest.map_or(matches!(state.verdict, Verdict::Accepted { .. }), |digest| {
+            digest == state.outline.digest
+        });
+        let range = state.outline.block(reducer).filter(|_| is_meant)?;
+        Some((output, file, Extent { reducer: Some(reducer), range }))
+    }
+
+    /// Removes the blocks of a map output that `selector` names one by one. Returns how many went, and
+    /// the output if they were its last.
+    pub fn remove_part(
+        &mut self,
+        selector: &BlockSelector,
+        before: Option<u64>,
+    ) -> Option<(usize, Option<Removed>)> {
+        let id = selector.part_of_output().filter(|id| {
+            self.get(id)
+                .is_some_and(|entry| before.is_none_or(|before| entry.birth.is_before(before)))
+        })?;
+        let BlockKind::MapOutput { shuffle, map } = id.kind() else { return None };
+        let file = Arc::clone(self.output(&id)?);
+        let outline = &mut file.output()?.state().outline;
+        let mut reducers = selector.reducers_among(outline.reducers());
+        reducers.retain(|&reducer| outline.remove(reducer));
+        for &reducer in &reducers {
+            self.note_change(&BlockId::shuffle(shuffle, map, reducer));
+        }
+        Some((reducers.len(), if outline.blocks() == 0 { self.remove(&id) } else { None }))
     }
 
     pub fn is_claimed(&self, id: &BlockId) -> bool {
@@ -203,6 +263,16 @@ impl Index {
     }
 
     pub fn describe(&self, id: &BlockId) -> Option<Description> {
+        if self.get(id).is_none() {
+            let (output, _, Extent { range, .. }) = self.part(id)?;
+            let status =
+                BlockStatus { disk: Some(range.end - range.start), ..BlockStatus::default() };
+            return Some(Description {
+                status,
+                level: StorageLevel::DISK_ONLY,
+                ..self.describe(&output)?
+            });
+        }
         let entry @ &Entry { generation, level, birth, .. } = self.ready(id)?;
         Some(Description { generation, level, status: self.status(entry), birth })
     }
@@ -232,13 +302,13 @@ impl Index {
     }
 
     /// Begins a put of a name that has no entry, and returns its generation.
-    pub fn claim(&mut self, id: &BlockId, Label { level, value_type, stamp }: Label) -> u64 {
+    pub fn claim(&mut self, id: &BlockId, Label { level, value_type, birth }: Label) -> u64 {
         let generation = self.next_generation();
         let entry = Entry {
             generation,
             level,
             value_type,
-            birth: stamp.map_or(Birth::Here(self.opened), Birth::Stamped),
+            birth: birth.unwrap_or(Birth::Here(self.opened)),
             state: State::Claimed,
         };
         self.entries.get_or_insert_with(id, || entry);
@@ -256,6 +326,9 @@ impl Index {
     }
 
     pub fn attach_file(&mut self, id: &BlockId, file: Arc<StoredFile>) {
+        if let Some(output) = file.output().filter(|_| self.observer.is_none()) {
+            output.state().verdict = Verdict::Accepted { is_replacement: false };
+        }
         self.note_birth(id);
         if let Some(entry) = self.entries.get_mut(id) {
             file_tier(&mut self.counters, entry.level).add(file.len());
@@ -294,8 +367,7 @@ impl Index {
         self.take(id).inspect(|_| self.note_change(id))
     }
 
-    /// Removes a block without a word to the observer, since a claim is about to take its place.
-    pub fn take(&mut self, id: &BlockId) -> Option<Removed> {
+    fn take(&mut self, id: &BlockId) -> Option<Removed> {
         let entry = self.entries.remove(id)?;
         let file = entry.file().cloned();
         if let Some(file) = &file {
@@ -306,9 +378,12 @@ impl Index {
     }
 
     /// The same bytes have been put again, so a removal that came before does not mean them.
-    pub fn renew(&mut self, id: &BlockId, stamp: Option<u64>) {
+    pub fn renew(&mut self, id: &BlockId, birth: Option<Birth>) {
         if let Some(entry) = self.entries.get_mut(id) {
-            entry.birth = entry.birth.renewed(stamp, Instant::now());
+            entry.birth = entry.birth.renewed(birth.unwrap_or_else(|| Birth::Here(Instant::now())));
+            if let Some(output) = entry.file().and_then(|file| file.output()) {
+                output.state().outline.restore_all();
+            }
             self.note_change(id);
         }
     }
@@ -360,6 +435,7 @@ impl Index {
         if self.observer.is_some()
             && let Some(Entry { birth: Birth::Here(at), state: State::Claimed, .. }) =
                 self.entries.get_mut(id)
+            && *at == self.opened
         {
             *at = Instant::now();
         }

@@ -9,7 +9,7 @@ use log::warn;
 use rustix::io::Errno;
 
 use super::catalog::{Catalog, Origin};
-use super::disk::{DiskStore, SPAN, StoredFile};
+use super::disk::{DiskStore, Extent, SPAN, StoredFile};
 use super::index::Index;
 use super::memory::Slot;
 use super::{Content, StoreError};
@@ -33,7 +33,7 @@ impl Found {
         id: &BlockId,
         origin: Origin,
     ) -> Result<Option<Self>, StoreError> {
-        let Some(entry) = index.get(id) else { return Ok(None) };
+        let Some(entry) = index.get(id) else { return Ok(Self::in_output(catalog, index, id)) };
         let is_usable =
             |slot| origin == Origin::Caller || matches!(index.memory.peek(slot), Content::Bytes(_));
         match (entry.slot(), entry.file()) {
@@ -59,6 +59,17 @@ impl Found {
         matches!(self, Self::Memory(Content::Value { .. }))
     }
 
+    pub(super) fn in_output(catalog: &Arc<Catalog>, index: &Index, id: &BlockId) -> Option<Self> {
+        let (output, file, extent) = index.part(id)?;
+        Some(Self::File(BlockReader::of_part(
+            catalog,
+            output,
+            Some(id.clone()),
+            Arc::clone(file),
+            extent,
+        )))
+    }
+
     pub(super) fn in_memory(index: &mut Index, slot: Slot, origin: Origin) -> Self {
         Self::Memory(index.memory.share(slot, origin == Origin::Peer))
     }
@@ -69,9 +80,12 @@ pub(crate) struct BlockReader {
     catalog: Arc<Catalog>,
     tier: Arc<DiskStore>,
     id: BlockId,
+    /// The name that was asked for, if that is a block in the map output `id`.
+    part: Option<BlockId>,
     level: StorageLevel,
     stored: Arc<StoredFile>,
-    file: Option<File>,
+    extent: Extent,
+    file: Option<Arc<File>>,
     /// The start of the next span, and how much of that to leave out.
     position: u64,
     skipped: usize,
@@ -87,28 +101,27 @@ impl BlockReader {
         level: StorageLevel,
         stored: Arc<StoredFile>,
     ) -> Result<Self, StoreError> {
-        Ok(Self {
-            catalog: Arc::clone(catalog),
-            tier: Arc::clone(catalog.tier(level)?),
-            id: id.clone(),
-            level,
-            stored,
-            file: None,
-            position: 0,
-            skipped: 0,
-            leftover: Bytes::new(),
-            is_gone: false,
-        })
+        let (tier, extent) = (Arc::clone(catalog.tier(level)?), stored.whole());
+        Ok(Self { tier, level, ..Self::of_part(catalog, id.clone(), None, stored, extent) })
     }
 
-    /// Another reader of the same file, from the start.
-    pub fn reopened(&self) -> Self {
+    pub(super) fn of_part(
+        catalog: &Arc<Catalog>,
+        id: BlockId,
+        part: Option<BlockId>,
+        stored: Arc<StoredFile>,
+        extent: Extent,
+    ) -> Self {
+        let (catalog, tier, level) =
+            (Arc::clone(catalog), Arc::clone(catalog.disk()), StorageLevel::DISK_ONLY);
         Self {
-            catalog: Arc::clone(&self.catalog),
-            tier: Arc::clone(&self.tier),
-            id: self.id.clone(),
-            level: self.level,
-            stored: Arc::clone(&self.stored),
+            catalog,
+            tier,
+            id,
+            part,
+            level,
+            stored,
+            extent,
             file: None,
             position: 0,
             skipped: 0,
@@ -117,8 +130,20 @@ impl BlockReader {
         }
     }
 
+    /// Another reader of the same file, from the start.
+    pub fn reopened(&self) -> Self {
+        let again = Self::of_part(
+            &self.catalog,
+            self.id.clone(),
+            self.part.clone(),
+            Arc::clone(&self.stored),
+            self.extent.clone(),
+        );
+        Self { tier: Arc::clone(&self.tier), level: self.level, ..again }
+    }
+
     pub fn len(&self) -> u64 {
-        self.stored.len()
+        self.extent.range.end - self.extent.range.start
     }
 
     /// Has [`read_into`](Self::read_into) start at `offset`, which is within the block.
@@ -144,13 +169,16 @@ impl BlockReader {
 
     /// Checks that the file is there, without keeping it open.
     pub(super) fn open(&mut self) -> Result<(), StoreError> {
-        self.tier.open(&self.id, &self.stored).map(drop).map_err(|cause| self.fail(cause))
+        self.open_file().map(drop).map_err(|cause| self.fail(cause))
     }
 
     pub fn read_all(&mut self) -> Result<Bytes, StoreError> {
-        fill_aligned(self.len() as usize, 0, |bytes| {
-            bytes.chunks_mut(SPAN).try_for_each(|span| self.read_span(span))
-        })
+        fill_aligned(self.len() as usize, 0, |bytes| self.read_whole(bytes))
+    }
+
+    /// `bytes` must have the block's length.
+    pub fn read_whole(&mut self, bytes: &mut [u8]) -> Result<(), StoreError> {
+        bytes.chunks_mut(SPAN).try_for_each(|span| self.read_span(span))
     }
 
     pub(super) fn next_span(&mut self) -> Result<Option<Bytes>, StoreError> {
@@ -180,7 +208,8 @@ impl BlockReader {
 
     /// Its next whole spans, up to `most` bytes, for a receiver that checks them. It may give none.
     pub fn next_pages(&mut self, most: usize) -> Vec<Pages> {
-        let (offset, rest) = (self.stored.offset() + self.position, self.len() - self.position);
+        let Some(start) = self.stored.offset_of(&self.extent) else { return Vec::new() };
+        let (offset, rest) = (start + self.position, self.len() - self.position);
         // A pipe holds whole pages, so a span that starts inside one leaves no room for a fourth.
         let room = most
             .min(PagePipe::CAPACITY - if offset.is_multiple_of(SPAN as u64) { 0 } else { SPAN });
@@ -188,10 +217,10 @@ impl BlockReader {
         if len < UNREAD_FROM || self.skipped > 0 || !self.leftover.is_empty() {
             return Vec::new();
         }
-        self.file = self.file.take().or_else(|| self.tier.open(&self.id, &self.stored).ok());
+        self.file = self.file.take().or_else(|| self.open_file().ok());
         let fill = |(file, place)| PagePipe::fill(file, offset, len, place);
         let Some(pipe) =
-            self.file.as_ref().zip(self.catalog.budget.pipes.try_take(1)).and_then(fill)
+            self.file.as_deref().zip(self.catalog.budget.pipes.try_take(1)).and_then(fill)
         else {
             return Vec::new();
         };
@@ -200,9 +229,13 @@ impl BlockReader {
         let span = |start| Pages {
             pipe: Arc::clone(&pipe),
             len: SPAN.min((self.position - start) as usize),
-            checksum: self.stored.checksum_at(start),
+            checksum: self.stored.checksum_at(&self.extent, start),
         };
         starts.map(span).collect()
+    }
+
+    fn open_file(&self) -> io::Result<Arc<File>> {
+        self.tier.open(&self.id, &self.stored, &self.extent)
     }
 
     fn span_len(&self) -> usize {
@@ -210,9 +243,14 @@ impl BlockReader {
     }
 
     pub(super) fn read_span(&mut self, span: &mut [u8]) -> Result<(), StoreError> {
-        let opened = self.file.take().map_or_else(|| self.tier.open(&self.id, &self.stored), Ok);
-        let read = opened
-            .and_then(|file| self.stored.read_span(self.file.insert(file), self.position, span));
+        let read = if self.stored.offset_of(&self.extent).is_some() {
+            let opened = self.file.take().map_or_else(|| self.open_file(), Ok);
+            opened.and_then(|file| {
+                self.stored.read_span(&**self.file.insert(file), &self.extent, self.position, span)
+            })
+        } else {
+            self.stored.read_scattered_span(self.position, span)
+        };
         read.map(|()| self.position += span.len() as u64).map_err(|cause| self.fail(cause))
     }
 
@@ -226,7 +264,11 @@ impl BlockReader {
         if self.tier.is_closed() {
             return StoreError::Closed;
         } else if !is_damage {
-            return StoreError::from_io(&self.tier.segment(&self.id, &self.stored).path, cause);
+            let segment = self.tier.segment(&self.id, &self.stored, &self.extent);
+            return StoreError::from_io(
+                &segment.map_or_else(|| self.id.name().into(), |segment| segment.path),
+                cause,
+            );
         }
         let may_vanish = self.level.uses_off_heap() && cause.kind() == NotFound;
         self.is_gone = !self.catalog.lose_file(&self.id, self.level, &self.stored) || may_vanish;
@@ -235,7 +277,10 @@ impl BlockReader {
             UnexpectedEof => io::Error::new(UnexpectedEof, "its file is truncated"),
             _ => cause,
         };
-        let error = StoreError::Lost { id: self.id.clone(), cause: cause.into() };
+        let error = StoreError::Lost {
+            id: self.part.as_ref().unwrap_or(&self.id).clone(),
+            cause: cause.into(),
+        };
         if !self.is_gone {
             warn!("{error}");
         }

@@ -7,7 +7,7 @@ use super::catalog::{Catalog, Origin};
 use super::claim::{Attempt, Claim, Stored};
 use super::compare::Comparison;
 use super::disk::FileWriter;
-use super::index::Label;
+use super::index::{Birth, Label};
 use super::memory::{Room, cost};
 use super::reader::{BlockReader, Found};
 use super::reservation::Reservation;
@@ -21,7 +21,7 @@ pub(crate) struct BlockWriter {
     catalog: Arc<Catalog>,
     id: BlockId,
     level: StorageLevel,
-    stamp: Option<u64>,
+    birth: Option<Birth>,
     target: Target,
 }
 
@@ -44,7 +44,7 @@ impl BlockWriter {
         origin: Origin,
     ) -> Result<Self, StoreError> {
         let target = Target::File(file_for(catalog, &id, level, origin)?);
-        Ok(Self { catalog: Arc::clone(catalog), id, level, stamp: None, target })
+        Ok(Self { catalog: Arc::clone(catalog), id, level, birth: None, target })
     }
 
     /// For a peer's block of `size` bytes. This never blocks.
@@ -62,12 +62,12 @@ impl BlockWriter {
             Some(held_or_refused) if !level.uses_disk() => held_or_refused?,
             _ => return Self::to_file(catalog, id, level, Origin::Peer),
         };
-        Ok(Self { catalog: Arc::clone(catalog), id, level, stamp: None, target })
+        Ok(Self { catalog: Arc::clone(catalog), id, level, birth: None, target })
     }
 
     /// The same writer, for a copy of the block that has this stamp.
     pub fn with_stamp(self, stamp: Option<u64>) -> Self {
-        Self { stamp, ..self }
+        Self { birth: stamp.map(Birth::Stamped), ..self }
     }
 
     pub fn write(&mut self, mut bytes: &[u8]) -> Result<(), StoreError> {
@@ -106,8 +106,8 @@ impl BlockWriter {
     }
 
     pub fn finish(self) -> Result<Stored, StoreError> {
-        let Self { ref catalog, ref id, level, stamp, target } = self;
-        let label = Label { stamp, ..level.into() };
+        let Self { ref catalog, ref id, level, birth, target } = self;
+        let label = Label { birth, ..level.into() };
         match target {
             Target::Held(comparison, status) => {
                 let is_same = comparison.finish(id).map_err(retry_if_lost)?;
@@ -117,7 +117,7 @@ impl BlockWriter {
                 } else if index.ready(id).is_none() {
                     return Err(StoreError::Busy { id: id.clone() });
                 } else if is_same {
-                    index.renew(id, stamp);
+                    index.renew(id, birth);
                 }
                 Ok(Stored::already(is_same, status))
             }
@@ -160,7 +160,9 @@ fn file_for(
 
 fn memory_for(catalog: &Arc<Catalog>, id: &BlockId, size: usize) -> Result<Target, StoreError> {
     let (mut index, cost) = (catalog.lock(), cost(id, size as u64));
-    if let Some(held) = Found::of(catalog, &mut index, id, Origin::Peer)? {
+    if let Some(held) =
+        Found::of(catalog, &mut index, id, Origin::Peer)?.filter(|_| index.get(id).is_some())
+    {
         return Ok(Target::Held(Comparison::new(held), index.status_of(id)));
     } else if let Room::Impossible(error) = index.memory.room_for(id, cost, cost) {
         return Err(error);

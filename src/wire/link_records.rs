@@ -106,6 +106,6 @@ impl Replica {
     }
 }
 
-fn one_letter() -> BlockId {
+pub(super) fn one_letter() -> BlockId {
     BlockId::new("_").expect("the name is not empty")
 }

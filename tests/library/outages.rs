@@ -24,10 +24,14 @@ const TWICE: StorageLevel = StorageLevel::DISK_ONLY_2;
 
 /// The documented wrapper, with a switch that cuts its node off.
 #[derive(Debug)]
-struct Wrapped(Arc<LocalMaster>, AtomicBool);
+pub struct Wrapped(Arc<LocalMaster>, AtomicBool);
 
 impl Wrapped {
-    fn join(cluster: &Cluster) -> (BlockManager, Arc<Self>) {
+    pub fn cut_off(&self, is_cut_off: bool) {
+        self.1.store(is_cut_off, SeqCst);
+    }
+
+    pub fn join(cluster: &Cluster) -> (BlockManager, Arc<Self>) {
         let wrapped = Arc::new(Self(cluster.0.clone(), false.into()));
         (
             cluster.node_with(|config| config.master = Some(Master::InProcess(wrapped.clone()))),
@@ -71,7 +75,7 @@ impl BlockManagerMaster for Wrapped {
 
 /// A master with nothing but what the trait's documentation asks for.
 #[derive(Debug, Default)]
-struct FromScratch(Mutex<BTreeMap<ConnectionManagerId, BTreeMap<BlockId, BlockStatus>>>);
+pub struct FromScratch(Mutex<BTreeMap<ConnectionManagerId, BTreeMap<BlockId, BlockStatus>>>);
 
 impl BlockManagerMaster for FromScratch {
     fn register(&self, node: ConnectionManagerId) -> Result<ConnectionManagerId, MasterError> {
@@ -141,14 +145,14 @@ fn through_a_wrapper_a_holder_that_was_away_drops_only_what_was_removed() {
     for name in ["query/copied", "kept"].iter() {
         drop(a.put(&id(name), "old", TWICE).unwrap());
     }
-    switch.1.store(true, SeqCst);
+    switch.cut_off(true);
     cluster.0.unregister(away.id()).unwrap();
     assert!(!away.put(&id("query/unreported"), "old", ONCE).unwrap().is_reported);
     a.remove(BlockSelector::Prefix("query/".into())).unwrap();
     a.put(&id("query/copied"), "new", TWICE).unwrap();
     away.put(&id("query/later"), "new", ONCE).unwrap();
 
-    switch.1.store(false, SeqCst);
+    switch.cut_off(false);
     assert!(away.is_registered());
     let read = |name| a.get(&id(name)).unwrap();
     assert_eq!(["query/unreported", "query/later"].map(read), [None, Some("new".into())]);
@@ -166,12 +170,12 @@ fn a_node_that_has_missed_forgotten_removals_drops_its_older_blocks_and_one_that
     let [(a, _), (away, switch)] = [(); 2].map(|()| Wrapped::join(&cluster));
     away.put(&id("old"), "x", ONCE).unwrap();
     for (removals, stays) in [(2, true), (50, false)] {
-        switch.1.store(true, SeqCst);
+        switch.cut_off(true);
         cluster.0.unregister(away.id()).unwrap();
         (0..removals).for_each(|n| {
             assert_eq!(a.remove(BlockSelector::Prefix(n.to_string().repeat(30_000))).unwrap(), 0);
         });
-        switch.1.store(false, SeqCst);
+        switch.cut_off(false);
         eventually(|| cluster.0.nodes().unwrap().len() == 2 && away.is_registered());
         assert_eq!(a.get(&id("old")).unwrap().is_some(), stays);
     }

@@ -9,12 +9,13 @@ use std::thread;
 use blockwire::net::{Link, Tap};
 use blockwire::wire::BUSY;
 use blockwire::{
-    BlockClient, BlockId, BlockManager, BlockSelector, Body, Error, NetError, StorageLevel,
+    BlockClient, BlockId, BlockManager, BlockSelector, Body, Error, FetchConfig, Master, NetError,
+    StorageLevel,
 };
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
 use crate::cluster::Cluster;
-use crate::nodes::{MIB, connections, echo, node};
+use crate::nodes::{Gated, KIB, MIB, connections, echo, node};
 use crate::support::mock::Mock;
 use crate::support::{PATIENCE, assert_mentions, id, noise};
 
@@ -306,4 +307,40 @@ fn a_peer_that_has_stopped_holds_up_only_the_requests_to_it() {
     let _waits = send(stopped.id());
     assert!(matches!(send(stopped.id()).wait(), Err(NetError::QueueFull)));
     assert_eq!(send(server.id()).wait().unwrap().len(), MIB);
+}
+
+#[test]
+fn calls_that_do_not_wait_return_while_the_disk_and_the_master_are_held_up() {
+    let master = crate::support::mock::Mock::new();
+    let manager = Arc::new(node(|config| {
+        (config.master, config.master_timeout) =
+            (Some(Master::Remote(master.id())), std::time::Duration::from_secs(1));
+        config.store.memory = Some(1 << 20);
+    }));
+    let (value, gate) = Gated::new(noise(1, 600 * KIB));
+    manager.put_value(&id("victim"), value, StorageLevel::MEMORY_AND_DISK).unwrap();
+    let put = manager.put_async(&id("new"), noise(2, 600 * KIB), StorageLevel::MEMORY_ONLY_SER);
+    gate.wait_until_reached();
+    let (get, removal) = (
+        manager.get_async(&id("new")),
+        manager
+            .run_async(|manager| Ok(manager.remove_local(BlockSelector::Prefix("other".into())))),
+    );
+    let (located, fetch) = (
+        manager.locations_async(&[id("a")]),
+        manager.fetch_by_id_async(&[id("a")], FetchConfig::default()),
+    );
+    assert!(!put.is_settled() && !get.is_settled() && !located.is_settled() && !fetch.is_settled());
+
+    gate.open();
+    assert!(
+        put.wait().is_ok()
+            && get.wait().unwrap() == Some(noise(2, 600 * KIB))
+            && removal.wait().unwrap() == 0
+    );
+    assert!(located.wait().is_err() && fetch.wait().is_err());
+    assert!(matches!(
+        manager.run_async::<()>(|_| panic!("planted")).wait(),
+        Err(Error::Panicked { .. })
+    ));
 }

@@ -6,7 +6,7 @@ use super::clock::{Failure, Network, Party, Reply};
 use super::store::Content;
 use super::world::{CopyWaiter, World, listed_address, party_at};
 use super::{master, reports};
-use crate::block::BlockId;
+use crate::block::{BlockId, Verdict};
 use crate::cluster::{Action, JobId, Purpose, Sent, Task};
 use crate::net::ConnectionManagerId;
 use crate::store::{Birth, Prior};
@@ -86,6 +86,7 @@ fn send(world: &mut World, party: Party, job: JobId, peer: ConnectionManagerId) 
     let (node, to) = (&world.nodes[party], party_at(party, peer));
     let (Task { id, generation, level }, payload) = node.copier.job(job);
     let held = node.store.get(id).filter(|held| held.description.generation == *generation);
+    let held = held.filter(|held| !id.is_map_output() || held.verdict != Verdict::Open);
     let conclude = move |world: &mut World, sent| {
         let copier = &mut world.nodes[party].copier;
         if sent == Sent::Copied && to != party {
@@ -102,7 +103,7 @@ fn send(world: &mut World, party: Party, job: JobId, peer: ConnectionManagerId) 
     // A block that has no stamp yet is copied as if it had just been put.
     if !matches!(birth, Some(Birth::Stamped(_))) {
         let as_of = replica.map(|replica| world.time_of(replica.stamp) + Duration::from_millis(1));
-        world.model.prolong_put(content, as_of.unwrap_or(world.clock.now));
+        world.model.prolong_put(&id, content, as_of.unwrap_or(world.clock.now));
     }
     let is_slow = world.nodes[party].slow_until.max(world.nodes[to].slow_until) > world.clock.now;
     let transfer = world.clock.time_up_to(Duration::from_millis(if is_slow { 40_000 } else { 20 }));
@@ -140,11 +141,16 @@ fn take(
         return reply(world, Sent::Stale);
     }
     if replica.is_none() {
-        world.model.prolong_put(content, now);
+        world.model.prolong_put(&id, content, now);
     }
     let level = level.unwrap_or(crate::block::StorageLevel::DISK_ONLY);
-    if world.nodes[party].store.put(&id, content, level, replica.map(|replica| replica.stamp), now)
-        == Prior::OtherBytes
+    if world.nodes[party].store.put(
+        &id,
+        content,
+        level,
+        replica.map_or(Birth::Here(now), |replica| Birth::Stamped(replica.stamp)),
+        now,
+    ) == Prior::OtherBytes
     {
         return reply(world, Sent::OtherBytes);
     }

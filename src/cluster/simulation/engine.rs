@@ -13,7 +13,7 @@ use super::{copies, master, reports};
 use crate::block::{BlockId, BlockSelector, StorageLevel};
 use crate::cluster::{Failover, Miss, Purpose, Step};
 use crate::master::{BlockReport, Fact, NoticeBody, Order};
-use crate::store::Prior;
+use crate::store::{Birth, Prior};
 
 /// What a read may take beyond its waits for silent holders.
 const ROUND_TRIPS: Duration = Duration::from_millis(500);
@@ -24,7 +24,7 @@ pub fn put(world: &mut World, party: Party, id: &BlockId, factor: u8) {
         return;
     }
     let content = world.model.begin_put(id);
-    let purpose = match world.nodes[party].store.put(id, content, level, None, now) {
+    let purpose = match world.nodes[party].store.put(id, content, level, Birth::Here(now), now) {
         Prior::Absent => Purpose::NewPut,
         Prior::SameBytes => Purpose::RepeatedPut,
         Prior::OtherBytes => return world.model.end_put(content, now),

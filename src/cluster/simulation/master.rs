@@ -47,7 +47,7 @@ pub fn locate(world: &mut World, party: Party, id: &BlockId) -> (Vec<Location>, 
         known => (known.unwrap(), true),
     };
     let mut holders = known.swap_remove(0);
-    if holders.is_empty() && is_complete {
+    if holders.is_empty() && is_complete && !id.is_map_output() {
         check_nobody_has(world, id);
     }
     for holder in &mut holders {

@@ -10,6 +10,7 @@ mod engine;
 mod master;
 mod model;
 mod reports;
+mod shuffle;
 mod store;
 mod world;
 
@@ -53,12 +54,15 @@ fn some_block(world: &mut World) -> BlockId {
 
 fn work(world: &mut World, is_removal: bool) {
     let (party, id, choice) =
-        (world.clock.random.usize(1..=NODES), some_block(world), world.clock.random.u8(..9));
+        (world.clock.random.usize(1..=NODES), some_block(world), world.clock.random.u8(..11));
     world.after(party, Duration::ZERO, move |world| match (is_removal, choice) {
         (true, 0) => engine::remove(world, party, BlockSelector::Prefix(id.name()[..5].into())),
+        (true, 3) => engine::remove(world, party, BlockSelector::Shuffle(0)),
         (true, 1 | 2) => engine::remove(world, party, BlockSelector::family_of(&id).unwrap()),
         (true, _) => engine::remove(world, party, id.into()),
         (false, 0..3) => engine::put(world, party, &id, choice + 1),
+        (false, 9) => shuffle::run_map_task(world, party),
+        (false, 10) => shuffle::check_listing(world, party),
         (false, _) => engine::read(world, party, id),
     });
 }
@@ -143,7 +147,7 @@ fn the_promises_hold() {
         checks = std::array::from_fn(|promise| checks[promise] + world.checks[promise]);
     }
     println!("checks of each promise: {:?}", &checks[1..]);
-    assert!([1, 2, 3, 4, 6].iter().all(|&promise| checks[promise] > 0));
+    assert!(checks[1..].iter().all(|&count| count > 0));
 }
 
 #[test]
@@ -155,6 +159,7 @@ fn each_planted_fault_breaks_its_promise() {
         (LoopbackIsPassedOn, 3),
         (DamageIsEviction, 4),
         (RepairGivesUp, 4),
+        (LatestCommitWins, 5),
     ] {
         let breaks = |seed: &u64| {
             run(*seed, Some(fault)).breach.is_some_and(|(broken, _)| broken == promise)

@@ -20,6 +20,10 @@ pub struct Model {
     puts: Vec<(u32, Option<Instant>)>,
     /// Blocks that a node has chosen to drop, and that so may stay below their factor.
     pub evicted: BTreeSet<BlockId>,
+    /// Each map task's output, and when its writer began.
+    pub writers: Vec<(BlockId, Instant)>,
+    /// The bytes of each map output that the engine was last told had won, and when that commit began and ended.
+    pub winners: BTreeMap<BlockId, (Content, Instant, Instant)>,
 }
 
 pub struct TakenRemoval {
@@ -40,13 +44,15 @@ impl Model {
 
     pub fn end_put(&mut self, content: Content, now: Instant) {
         self.puts[content as usize].0 -= 1;
-        self.prolong_put(content, now);
+        self.puts[content as usize].1 = self.puts[content as usize].1.max(Some(now));
     }
 
     /// A put that the master has not acked may count as happening as late as its report was slow.
-    pub fn prolong_put(&mut self, content: Content, until: Instant) {
-        let end = &mut self.puts[content as usize].1;
-        *end = (*end).max(Some(until));
+    pub fn prolong_put(&mut self, id: &BlockId, content: Content, until: Instant) {
+        if !id.is_map_output() {
+            let end = &mut self.puts[content as usize].1;
+            *end = (*end).max(Some(until));
+        }
     }
 
     pub fn end_removal(&mut self, place: usize) {

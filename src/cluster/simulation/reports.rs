@@ -75,9 +75,11 @@ fn make_call(world: &mut World, round: Round) {
         }
         Some(Call::Report(mut reports)) => {
             let unstamped = |report: &BlockReport| match report.born? {
-                Born::Ago(age) => {
-                    Some((node.store.get(&report.id)?.content, Duration::from_micros(age)))
-                }
+                Born::Ago(age) => Some((
+                    report.id.clone(),
+                    node.store.get(&report.id)?.content,
+                    Duration::from_micros(age),
+                )),
                 Born::At(_) => None,
             };
             let unstamped = Vec::from_iter(reports.iter().filter_map(unstamped));
@@ -86,9 +88,15 @@ fn make_call(world: &mut World, round: Round) {
                     report.born = None;
                 }
             }
+            if world.fault == Some(Fault::LatestCommitWins) {
+                for report in reports.iter_mut().filter(|report| report.outline.is_some()) {
+                    report.born = Some(Born::At(u64::MAX));
+                }
+            }
             let answer = move |world: &mut World| {
-                for (content, age) in unstamped {
+                for (id, content, age) in unstamped {
                     world.model.prolong_put(
+                        &id,
                         content,
                         world.clock.now - age + age / 999 + Duration::from_millis(1),
                     );
@@ -165,10 +173,11 @@ fn clean_up(world: &mut World, party: Party, cleanup: Cleanup) {
                 .removals
                 .iter()
                 .any(|removal| removal.taken_at + Duration::from_millis(1) > heard);
-            let is_due = world.model.may_be_removed(
-                &id,
-                if held.is_original { held.put_at } else { world.clock.start },
-            );
+            let is_due = id.is_map_output()
+                || world.model.may_be_removed(
+                    &id,
+                    if held.is_original { held.put_at } else { world.clock.start },
+                );
             let is_floor = removal.blocks == BlockSelector::Prefix(String::new())
                 || removal.stamp <= world.nodes[party].recollection.floor();
             world.check(2, is_due || is_floor && has_missed_one, || {

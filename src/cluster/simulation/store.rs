@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use crate::block::{BlockId, BlockStatus, StorageLevel};
+use crate::block::{BlockId, BlockStatus, Outline, StorageLevel, Verdict};
 use crate::cluster::Holdings;
 use crate::master::Removal;
 use crate::store::{Birth, Description, Prior};
@@ -19,6 +19,8 @@ pub struct Held {
     /// When it was last put here, and whether by the engine rather than as a copy.
     pub put_at: Instant,
     pub is_original: bool,
+    /// Only for a map output.
+    pub verdict: Verdict,
 }
 
 #[derive(Default)]
@@ -27,6 +29,8 @@ pub struct Store {
     pub changes: RefCell<BTreeMap<BlockId, bool>>,
     /// What removals have dropped, for the model to judge.
     pub dropped: RefCell<Vec<(BlockId, Held, Removal)>>,
+    /// The last verdict on each generation of a map output, even if that is gone.
+    pub verdicts: RefCell<BTreeMap<u64, Verdict>>,
     generations: u64,
 }
 
@@ -35,31 +39,28 @@ impl Store {
         self.blocks.borrow().get(id).copied()
     }
 
-    /// A copy has a `stamp`.
     pub fn put(
         &mut self,
         id: &BlockId,
         content: Content,
         level: StorageLevel,
-        stamp: Option<u64>,
+        birth: Birth,
         now: Instant,
     ) -> Prior {
         self.generations += 1;
-        let (status, birth) = (
-            BlockStatus { disk: Some(6 << 20), ..BlockStatus::default() },
-            stamp.map_or(Birth::Here(now), Birth::Stamped),
-        );
+        let status = BlockStatus { disk: Some(6 << 20), ..BlockStatus::default() };
         let new = Held {
             content,
             description: Description { generation: self.generations, level, status, birth },
             put_at: now,
-            is_original: stamp.is_none(),
+            is_original: matches!(birth, Birth::Here(_)),
+            verdict: Verdict::Open,
         };
         let held = self.blocks.get_mut().entry(id.clone()).or_insert(new);
         if held.content != content {
             return Prior::OtherBytes;
         }
-        held.description.birth = held.description.birth.renewed(stamp, now);
+        held.description.birth = held.description.birth.renewed(birth);
         if new.is_original {
             (held.put_at, held.is_original) = (now, true);
         }
@@ -106,6 +107,24 @@ impl Holdings for Store {
             self.blocks.borrow_mut().get_mut(id)
         {
             *level = level.with_replication(replication.max(level.replication())).unwrap();
+        }
+    }
+
+    fn outline(&self, id: &BlockId) -> Option<Outline> {
+        let held = self.get(id)?;
+        let mut outline = Outline::new(held.content.into(), &[1]);
+        outline.is_replacement = held.verdict == Verdict::Accepted { is_replacement: true };
+        Some(outline)
+    }
+
+    fn pass_verdict(&self, id: &BlockId, birth: Birth, verdict: Verdict) {
+        let Some(held) = self.get(id).filter(|held| held.description.birth == birth) else {
+            return;
+        };
+        self.verdicts.borrow_mut().insert(held.description.generation, verdict);
+        self.blocks.borrow_mut().insert(id.clone(), Held { verdict, ..held });
+        if !matches!(verdict, Verdict::Accepted { .. }) {
+            self.drop_block(id, false);
         }
     }
 

@@ -29,6 +29,7 @@ pub enum Fault {
     LoopbackIsPassedOn,
     DamageIsEviction,
     RepairGivesUp,
+    LatestCommitWins,
 }
 
 /// Is told whether the master has heard.

@@ -16,7 +16,7 @@ use crate::wire::{Absence, Filler, Record, RecordHead, RecordKind, decode_record
 const BLOCKS_PER_REQUEST: usize = 2048;
 
 /// One result for each block asked for, in the same order. `None` is a block that the node lacks.
-pub(in crate::manager) type BatchResults = Vec<Result<Option<Bytes>, Error>>;
+type BatchResults = Vec<Result<Option<Bytes>, Error>>;
 
 /// One request is out at a time: in dialect 1.0, a failure ends those beside it too.
 pub(super) struct BatchGet {

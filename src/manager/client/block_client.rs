@@ -1,7 +1,7 @@
 //! The calls that one node makes of others.
 
 use std::io::{self, Write};
-use std::ops::RangeBounds;
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use super::batch::BatchGet;
 use super::control::Control;
 use super::get::Get;
+use super::get_outputs::{OutputsGet, SliceResults};
 use super::get_streamed::StreamedGet;
 use super::part::Part;
 use super::put::{Put, PutReceipt};
@@ -24,7 +25,7 @@ use crate::manager::protocol::NodeCall;
 use crate::manager::{BlockPage, Error, NodeStatus};
 use crate::master::RemoteMaster;
 use crate::net::{Body, CancelOnDrop, ConnectionManagerId, MessageSender, Promise, Resolver};
-use crate::wire::Replica;
+use crate::wire::{GetOutputs, Replica};
 
 /// Puts blocks to other nodes and gets them back. The nodes may be blockwire or Spark.
 ///
@@ -338,6 +339,34 @@ impl BlockClient {
         })
     }
 
+    pub(in crate::manager) fn get_outputs_async(
+        &self,
+        peer: ConnectionManagerId,
+        request: GetOutputs,
+    ) -> Promise<SliceResults, Error> {
+        self.begin(peer, |resolver| OutputsGet { request, resolver, retries: 3 })
+    }
+
+    /// A `range` of the block `name`, from `holder` or another that has `output`, and who has delivered it.
+    pub(in crate::manager) fn get_piece_async(
+        &self,
+        holder: ConnectionManagerId,
+        output: BlockId,
+        name: BlockId,
+        range: Range<u64>,
+    ) -> Promise<Option<(ConnectionManagerId, Bytes)>, Error> {
+        let get = move |client: &Self, holder, _: &BlockId| {
+            let (resolver, promise) = client.sender.promise();
+            client
+                .get_range_async(holder, &name, range.clone())
+                .then(move |piece| resolver.settle(piece.map(|piece| Some((holder, piece?)))));
+            promise
+        };
+        let (resolver, promise) = self.sender.promise();
+        self.clone().try_holders(self.failover(vec![holder]), output, get, resolver);
+        promise
+    }
+
     pub(in crate::manager) fn sender(&self) -> &MessageSender {
         &self.sender
     }
@@ -427,7 +456,7 @@ impl BlockClient {
                 let lookup =
                     self.lookup.as_ref().expect("only a failover with a master asks for it");
                 lookup.locate(vec![id.clone()], !is_first, pause).then(move |listing| {
-                    pass_listing(&mut failover, &listing, 0);
+                    pass_listing(&mut failover, &listing, 0, |_| true);
                     self.for_follow_ups().try_holders(failover, id, get, resolver);
                 });
             }

@@ -4,6 +4,7 @@ mod batch;
 mod block_client;
 mod control;
 mod get;
+mod get_outputs;
 mod get_streamed;
 mod part;
 mod put;
@@ -11,7 +12,6 @@ mod removal;
 mod retry;
 mod stream;
 
-pub(super) use batch::BatchResults;
 pub use block_client::BlockClient;
 pub use put::PutReceipt;
 pub use stream::BlockStream;

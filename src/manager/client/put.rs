@@ -35,6 +35,8 @@ impl<F: Fn() -> io::Result<Body> + Send + 'static> Exchange for Put<F> {
     fn request(&mut self) -> Result<(Body, AckUse), NetError> {
         let data = open_stream(&self.data).map_err(NetError::Body)?;
         let put = record_body(RecordKind::Put(self.level.into()), &self.id, data);
+        // Any other peer would keep a map output as a block, and could serve no reducer from it.
+        let put = if self.id.is_map_output() { put.only_on_link() } else { put };
         let Some(replica) = self.replica else { return Ok((put, AckUse::Incidental)) };
         let mut body = Body::from(encode_records([&replica.to_record()]));
         body.append(put);

@@ -37,66 +37,71 @@ impl Default for FetchConfig {
     }
 }
 
-/// What a block takes beyond its bytes while it waits for the consumer.
-const OVERHEAD: u64 = 320;
-
-pub(super) fn charge_for(size: u64) -> u64 {
-    size.min(u32::MAX.into()) + OVERHEAD
-}
-
-pub(super) struct Wanted {
+pub(super) struct Wanted<W> {
     pub id: BlockId,
+    pub want: W,
     /// What it counts against the bytes in flight.
     pub charge: u64,
     /// Present once its first node has failed.
     pub failover: Option<Box<Failover<Error>>>,
 }
 
-impl Wanted {
-    pub fn new(id: BlockId, size: u64) -> Self {
-        Self { id, charge: charge_for(size), failover: None }
+impl<W> Wanted<W> {
+    pub fn new(id: BlockId, charge: u64, want: W) -> Self {
+        Self { id, want, charge, failover: None }
     }
 }
 
-#[derive(Default)]
-pub(super) struct Request {
-    pub blocks: Vec<Wanted>,
+pub(super) struct Request<W> {
+    pub blocks: Vec<Wanted<W>>,
     pub charge: u64,
     /// How long its node may be silent.
     pub silence_limit: Option<Duration>,
 }
 
-pub(super) struct Schedule {
+pub(super) struct Schedule<W> {
     config: FetchConfig,
-    peers: HashMap<ConnectionManagerId, Peer>,
+    largest_request: u64,
+    peers: HashMap<ConnectionManagerId, Peer<W>>,
     /// The peers that may be sent a request, in the order of their turns.
     turns: VecDeque<ConnectionManagerId>,
     /// The charges of blocks that are asked for, or have arrived and have not been taken.
     pub charged: u64,
 }
 
-#[derive(Default)]
-struct Peer {
-    requests: VecDeque<Request>,
+struct Peer<W> {
+    requests: VecDeque<Request<W>>,
     requests_out: usize,
     has_turn: bool,
 }
 
-impl Schedule {
-    pub fn new(config: FetchConfig) -> Self {
-        Self { config, peers: HashMap::default(), turns: VecDeque::new(), charged: 0 }
+impl<W> Default for Peer<W> {
+    fn default() -> Self {
+        Self { requests: VecDeque::new(), requests_out: 0, has_turn: false }
+    }
+}
+
+impl<W> Schedule<W> {
+    pub fn new(config: FetchConfig, largest_request: u64) -> Self {
+        Self {
+            config,
+            largest_request,
+            peers: HashMap::default(),
+            turns: VecDeque::new(),
+            charged: 0,
+        }
     }
 
     pub fn add(
         &mut self,
         peer: ConnectionManagerId,
-        block: Wanted,
+        block: Wanted<W>,
         silence_limit: Option<Duration>,
     ) {
         // A request is at most a fifth of the budget, so that five nodes can be read at once.
-        let most_bytes = self.config.bytes_in_flight / 5;
+        let most_bytes = (self.config.bytes_in_flight / 5).min(self.largest_request);
         let most_blocks = self.config.blocks_per_peer / self.requests_at_once();
-        let has_room = |request: &&mut Request| {
+        let has_room = |request: &&mut Request<W>| {
             request.charge + block.charge <= most_bytes
                 && request.blocks.len() < most_blocks
                 && request.silence_limit == silence_limit
@@ -124,7 +129,7 @@ impl Schedule {
     }
 
     /// No request overtakes the one whose turn it is, so a large one is not starved.
-    pub fn next_request(&mut self) -> Option<(ConnectionManagerId, Request)> {
+    pub fn next_request(&mut self) -> Option<(ConnectionManagerId, Request<W>)> {
         let id = *self.turns.front()?;
         let (peer, charged) = (self.peers.get_mut(&id)?, self.charged);
         let request = peer.requests.pop_front_if(|request| {
@@ -144,14 +149,14 @@ impl Schedule {
     }
 
     /// Takes out all that was still to be asked of a node that cannot be reached.
-    pub fn give_up_on(&mut self, id: ConnectionManagerId) -> Vec<Wanted> {
+    pub fn give_up_on(&mut self, id: ConnectionManagerId) -> Vec<Wanted<W>> {
         self.turns.retain(|&turn| turn != id);
         let peer = self.peers.entry(id).or_default();
         peer.has_turn = false;
         peer.requests.drain(..).flat_map(|request| request.blocks).collect()
     }
 
-    pub fn give_up_on_all(&mut self) -> Vec<Wanted> {
+    pub fn give_up_on_all(&mut self) -> Vec<Wanted<W>> {
         Vec::from_iter(self.peers.keys().copied())
             .into_iter()
             .flat_map(|id| self.give_up_on(id))

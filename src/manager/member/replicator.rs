@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::reporter::Reporter;
-use crate::block::{BlockId, BlockSelector};
+use crate::block::{BlockId, BlockSelector, Verdict};
 use crate::cluster::{Action, Copier, JobId, Purpose, Recollection, Sent, Task};
 use crate::manager::activity::{Activity, Operation};
 use crate::manager::lookup::Lookup;
@@ -193,6 +193,10 @@ impl Replicator {
 
     fn source_of(&self, task: &Task) -> Option<Source> {
         let unreadable = |cause: &StoreError| warn!("cannot replicate block {}: {cause}", task.id);
+        // A copy would carry a stamp, and so pass for one that the master has accepted.
+        if self.store.output(&task.id).is_some_and(|output| output.verdict() == Verdict::Open) {
+            return None;
+        }
         let source: Source = match self.store.peek(&task.id).inspect_err(unreadable).ok()?? {
             Found::File(reader) => {
                 Box::new(move || Body::from_file(reader.reopened(), reader.len()))

@@ -100,7 +100,7 @@ impl Reporter {
     }
 
     /// Like [`reported`](Self::reported), and calls the master even if nothing has changed.
-    pub(super) fn heartbeat_now(&self) -> Promise<bool, Error> {
+    pub fn heartbeat_now(&self) -> Promise<bool, Error> {
         self.state.lock().next.is_heartbeat = true;
         self.reported()
     }
@@ -160,9 +160,5 @@ impl Reporter {
 impl Observer for Reporter {
     fn changed(&self, id: &BlockId, is_lost: bool) {
         *self.state.lock().next.changes.entry(id.clone()).or_default() |= is_lost;
-    }
-
-    fn flush(&self) {
-        let _ = self.reported().wait();
     }
 }

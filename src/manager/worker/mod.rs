@@ -10,10 +10,10 @@ use bytes::{Buf, Bytes};
 use std::ops::Range;
 
 use self::answer::{Answer, refusal};
-use self::reply::{BatchReply, WHOLE};
+use self::reply::{BatchReply, MOST_HELD, WHOLE};
 use self::spool::PutSpool;
 use super::activity::Operation;
-use super::node::{Node, Put};
+use super::node::{Node, Put, Start};
 use super::protocol::{NodeCall, is_most_of, unpinned};
 use super::{BlockPage, Error, PutReport};
 use crate::block::{BlockId, StorageLevel};
@@ -23,7 +23,7 @@ use crate::net::{
 };
 use crate::store::{Content, Origin, StoreError};
 use crate::wire::Replica;
-use crate::wire::{GetRange, Record, RecordHead, RecordKind, control, decode_records};
+use crate::wire::{GetOutputs, GetRange, Record, RecordHead, RecordKind, control, decode_records};
 
 /// A larger put could evict so many blocks that the loop would notice.
 const LARGEST_PUT_ON_LOOP: usize = 8 << 20;
@@ -212,6 +212,21 @@ impl BlockManagerWorker {
             let got = reply::sole(&id, &range, store.find_in_place(&id), *dialect)?;
             return Ok((Answer::default(), Some(got)));
         }
+        if let Some(record) = records().next().filter(|record| {
+            record.kind == GetOutputs::KIND && survey.records == 1 && request.is_on_link
+        }) {
+            let wanted = GetOutputs::from_record(&record)
+                .ok_or("a request for map outputs is malformed, or names too many blocks")?;
+            let most = if budget.answering.is_half_full() { MOST_HELD / 8 } else { MOST_HELD };
+            let permit = budget.answering.try_take(most).ok_or_else(|| {
+                budget.note_shortage();
+                Refusal::busy("too many answers are waiting for their peers")
+            })?;
+            return Ok((
+                Answer::default(),
+                Some(reply::of_outputs(store, &wanted, &record.id, permit)?),
+            ));
+        }
         let deferring =
             admit(&budget.answering, survey.cost_of_gets, "answers are waiting for their peers");
         let deferring = deferring.inspect_err(|_| budget.note_shortage())?;
@@ -267,7 +282,7 @@ impl BlockManagerWorker {
             writer.write(&data).inspect_err(|cause| self.node.activity.note_refusal(cause))?;
             return self.node.finish_streamed(put, writer);
         };
-        self.node.put(put, Content::Bytes(data), None, Origin::Peer)
+        self.node.put(put, Content::Bytes(data), None, Start::ForPeer)
     }
 
     fn list(&self, prefix: &str, first: usize) -> BlockPage {

@@ -12,17 +12,20 @@ use foldhash::HashMap;
 use crate::block::BlockId;
 use crate::budget::{Account, Permit};
 use crate::buffer::{COPY_BELOW, Pages};
+use crate::manager::outputs::{self, Stretch};
 use crate::manager::protocol::{record_body, within};
 use crate::net::{Body, FileReader, Limits, NetError, Refusal, Request};
 use crate::store::{BlockReader, BlockStore, Content, Found, Origin, StoreError};
-use crate::wire::{Absence, BUSY, Dialect, Filler, RecordHead, RecordKind};
+use crate::wire::{Absence, BUSY, Dialect, Filler, GetOutputs, RecordHead, RecordKind};
 
 /// A client asks again for the blocks that an error does not name.
 const LONGEST_ERROR: usize = 256 << 10;
 /// What one reply may hold. Its further blocks are looked up as the peer takes them.
-const MOST_HELD: usize = 2 << 20;
+pub(super) const MOST_HELD: usize = 2 << 20;
 /// The same for the large blocks in memory that it keeps from being evicted.
 const MOST_LENT: usize = 8 << 20;
+/// A smaller block in a file is read by whoever makes the reply, and not as the peer takes it.
+const READ_AT_ONCE_BELOW: u64 = 128 << 10;
 const DEFERRED_AT_A_TIME: usize = 64;
 /// What a block that is not copied takes in a reply: its parts, and its loan or its reader.
 const RECORD_OVERHEAD: usize = 512;
@@ -45,6 +48,38 @@ pub(super) fn sole(
         Err(absence(id, cause.as_deref()).into())
     } else {
         Ok(Body::default())
+    }
+}
+
+/// The answer to a request for the blocks of map outputs. `permit` is for as much as it may hold.
+pub(super) fn of_outputs(
+    store: &BlockStore,
+    request: &GetOutputs,
+    id: &BlockId,
+    mut permit: Permit,
+) -> Result<Body, Refusal> {
+    let stretches = outputs::answer(store, request, READ_AT_ONCE_BELOW, permit.bytes())?;
+    let weight = |stretch: &Stretch| {
+        RECORD_OVERHEAD + if let Stretch::Read(bytes) = stretch { bytes.len() } else { 0 }
+    };
+    permit.resize(stretches.iter().map(weight).sum());
+    let (mut data, permit) = (Body::default(), Arc::new(permit));
+    for stretch in stretches {
+        data.append(match stretch {
+            Stretch::Read(bytes) => {
+                Body::from(Bytes::from_owner(Counted(bytes, Arc::clone(&permit)))).counted()
+            }
+            Stretch::Unread(reader) => data_of(id, Found::File(reader), &WHOLE)?,
+        });
+    }
+    Ok(record_body(RecordKind::Got, id, data))
+}
+
+struct Counted(Bytes, #[allow(dead_code, reason = "it is only dropped")] Arc<Permit>);
+
+impl AsRef<[u8]> for Counted {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
     }
 }
 
@@ -96,7 +131,10 @@ impl<'a> BatchReply<'a> {
                     .append(id, self.encoded.entry(id.clone()).or_insert(bytes).clone().into());
                 return Ok(());
             }
-            Ok(Some(found)) if holds_it => return Ok(self.gots.add(id, found)?),
+            Ok(Some(found)) if holds_it => match self.gots.add(id, found) {
+                Ok(()) => return Ok(()),
+                Err(error) => Some(cause_of_loss(error)?),
+            },
             Ok(Some(found)) => {
                 self.deferred.push((id.clone(), found.size() as usize));
                 return Ok(());
@@ -130,7 +168,10 @@ impl<'a> BatchReply<'a> {
             for (id, size) in blocks.by_ref().take(DEFERRED_AT_A_TIME) {
                 match store.peek(&id)? {
                     Some(found) if found.size() == size as u64 && !found.is_value() => {
-                        gots.add(&id, found)?;
+                        gots.add(&id, found).map_err(|error| match cause_of_loss(error) {
+                            Ok(cause) => io::Error::other(absence(&id, Some(&cause))),
+                            Err(error) => error.into(),
+                        })?;
                     }
                     Some(_) => return Err(replaced(&id)),
                     None => return Err(io::Error::other(absence(&id, None))),
@@ -188,6 +229,20 @@ impl Gots {
             Found::Memory(Content::Bytes(bytes)) if bytes.len() < COPY_BELOW => {
                 self.held += self.gather_head(id, bytes.len()) + bytes.len();
                 self.gathered.extend_from_slice(&bytes);
+                if self.gathered.len() >= 60 << 10 {
+                    self.flush();
+                }
+            }
+            Found::File(mut reader) if reader.len() < READ_AT_ONCE_BELOW => {
+                let before = (self.gathered.len(), self.layout);
+                let start = before.0 + self.gather_head(id, reader.len() as usize);
+                self.gathered.resize(start + reader.len() as usize, 0);
+                if let Err(cause) = reader.read_whole(&mut self.gathered[start..]) {
+                    self.gathered.truncate(before.0);
+                    self.layout = before.1;
+                    return Err(cause);
+                }
+                self.held += self.gathered.len() - before.0;
                 if self.gathered.len() >= 60 << 10 {
                     self.flush();
                 }

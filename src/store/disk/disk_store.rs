@@ -4,16 +4,17 @@ use std::fs::{self, File};
 use std::hash::BuildHasher;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
 use log::warn;
 use parking_lot::{Mutex, MutexGuard};
+use rustix::process::{Resource, getrlimit};
 
-use super::file::{Place, SharedFile, StoredFile, remove_file};
+use super::file::{Extent, Place, SharedFile, StoredFile, remove_file};
 use super::layout::{DiskBlockManager, Root};
 use super::space::{Quota, Space};
 use crate::block::{BlockId, shrink_if_sparse};
@@ -38,6 +39,9 @@ pub(in crate::store) struct DiskStore {
     index: Account,
     files_begun: AtomicU64,
     warned_at: Mutex<Option<Instant>>,
+    open_outputs: Mutex<Vec<Weak<StoredFile>>>,
+    /// A quarter of the descriptors that the process may have.
+    most_open_outputs: usize,
     /// The generation and the root of the file under each block's name. Renames and deletions hold its stripe,
     /// so a slow thread never replaces or deletes the file of a later put.
     owners: [Mutex<HashMap<BlockId, (u64, Root)>>; 32],
@@ -73,6 +77,10 @@ impl DiskStore {
             index: budget.file_index.clone(),
             files_begun: 0.into(),
             warned_at: Mutex::default(),
+            open_outputs: Mutex::default(),
+            most_open_outputs: getrlimit(Resource::Nofile)
+                .current
+                .map_or(4096, |limit| (limit / 4).clamp(1, 4096) as usize),
             owners: Default::default(),
         })
     }
@@ -86,17 +94,47 @@ impl DiskStore {
         ))
     }
 
-    pub fn segment(&self, id: &BlockId, file: &StoredFile) -> FileSegment {
+    /// `None` for the whole of a map output in a file group.
+    pub fn segment(&self, id: &BlockId, file: &StoredFile, extent: &Extent) -> Option<FileSegment> {
         let path = match &file.place {
             Place::Own { generation, root, .. } => self.layout.path_of(id, *generation, *root),
             Place::Aside(path) => path.to_path_buf(),
-            Place::Shared(shared) => shared.path.clone(),
+            Place::Scattered(files, _) => files[extent.reducer? as usize].path.clone(),
         };
-        FileSegment { path, offset: file.offset, length: file.len() }
+        Some(FileSegment {
+            path,
+            offset: file.offset_of(extent)?,
+            length: extent.range.end - extent.range.start,
+        })
     }
 
-    pub fn open(&self, id: &BlockId, file: &StoredFile) -> io::Result<File> {
-        File::open(self.segment(id, file).path)
+    /// A map output's own file stays open, since every reducer reads a little of it.
+    pub fn open(
+        &self,
+        id: &BlockId,
+        file: &Arc<StoredFile>,
+        extent: &Extent,
+    ) -> io::Result<Arc<File>> {
+        let kept = file
+            .output()
+            .filter(|_| matches!(file.place, Place::Own { .. }))
+            .map(|output| &output.file);
+        if let Some(open) = kept.and_then(|kept| kept.lock().clone()) {
+            return Ok(open);
+        }
+        let open = Arc::new(File::open(
+            self.segment(id, file, extent).ok_or(io::ErrorKind::Unsupported)?.path,
+        )?);
+        if kept.is_some_and(|kept| kept.lock().replace(Arc::clone(&open)).is_none()) {
+            let mut outputs = self.open_outputs.lock();
+            // Reducers read the outputs in turn, so closing the oldest would always close the next.
+            let closed = (outputs.len() >= self.most_open_outputs)
+                .then(|| outputs.swap_remove(fastrand::usize(..self.most_open_outputs)));
+            outputs.push(Arc::downgrade(file));
+            drop(outputs);
+            closed.and_then(|closed| closed.upgrade()?.output()?.file.lock().take());
+        }
+        Ok(open)
     }
 
     /// A segment of a shared file takes its space until the whole file goes.
@@ -138,8 +176,8 @@ impl DiskStore {
     }
 
     /// The memory that remembering a block's file takes. Each span's checksum is 4 bytes.
-    pub(super) fn index_permit(&self, id: &BlockId, spans: usize) -> Permit {
-        self.index.take(BLOCK_OVERHEAD + id.name().len() + 4 * spans)
+    pub(super) fn index_permit(&self, id: &BlockId, len: u64, more: usize) -> Permit {
+        self.index.take(BLOCK_OVERHEAD + id.name().len() + 4 * (len as usize / super::SPAN) + more)
     }
 
     pub(super) fn move_into_place(

@@ -1,5 +1,6 @@
 //! What the index remembers of a block's file. The file itself holds the bare bytes, as in Spark.
 
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::layout::Root;
+use super::map_output::MapOutput;
 use super::space::Space;
 use crate::budget::Permit;
 
@@ -18,21 +20,25 @@ pub(in crate::store) const SPAN: usize = 256 << 10;
 
 pub(in crate::store) struct StoredFile {
     pub(super) place: Place,
-    pub(super) offset: u64,
     pub(super) checksums: Checksums,
+    pub(super) output: Option<Box<MapOutput>>,
     pub(super) _index: Permit,
+}
+
+/// All of a stored file's bytes, or one reducer's in a map output.
+#[derive(Clone)]
+pub(in crate::store) struct Extent {
+    pub reducer: Option<u32>,
+    pub range: Range<u64>,
 }
 
 pub(super) enum Place {
     /// The file named for the block.
-    Own {
-        generation: u64,
-        root: Root,
-        space: Space,
-    },
+    Own { generation: u64, root: Root, space: Space },
     /// A file that has not been given that name yet.
     Aside(Box<Path>),
-    Shared(Arc<SharedFile>),
+    /// A map output in a file group: the files, and where its block starts in each.
+    Scattered(Arc<[Arc<SharedFile>]>, Box<[u64]>),
 }
 
 /// The length of a run of bytes, and a CRC-32 for each [`SPAN`] of it.
@@ -55,6 +61,18 @@ impl Checksums {
             bytes = later;
         }
     }
+
+    /// One CRC-32 of all the bytes.
+    pub fn combined(&self) -> u32 {
+        let mut whole = crc32fast::Hasher::new();
+        for (&sum, start) in self.sums.iter().zip((0..).step_by(SPAN)) {
+            whole.combine(&crc32fast::Hasher::new_with_initial_len(
+                sum,
+                (self.len - start).min(SPAN as u64),
+            ));
+        }
+        whole.finalize()
+    }
 }
 
 impl StoredFile {
@@ -62,22 +80,72 @@ impl StoredFile {
         self.checksums.len
     }
 
-    /// Where it starts in its file.
-    pub fn offset(&self) -> u64 {
-        self.offset
+    pub fn output(&self) -> Option<&MapOutput> {
+        self.output.as_deref()
     }
 
-    /// Of the span that starts `position` bytes into the block.
-    pub fn checksum_at(&self, position: u64) -> u32 {
-        self.checksums.sums[(position / SPAN as u64) as usize]
+    pub fn whole(&self) -> Extent {
+        Extent { reducer: None, range: 0..self.len() }
     }
 
-    /// Reads and checks the whole span that starts `position` bytes into the block.
-    pub fn read_span(&self, file: &impl FileExt, position: u64, span: &mut [u8]) -> io::Result<()> {
-        file.read_exact_at(span, self.offset + position)?;
-        if self.checksums.sums.get((position / SPAN as u64) as usize)
-            != Some(&crc32fast::hash(span))
-        {
+    /// Where `extent` starts in its file. `None` if it lies in many.
+    pub fn offset_of(&self, extent: &Extent) -> Option<u64> {
+        match &self.place {
+            Place::Scattered(_, offsets) => Some(offsets[extent.reducer? as usize]),
+            _ => Some(extent.range.start),
+        }
+    }
+
+    /// Of the span that starts `position` bytes into `extent`.
+    pub fn checksum_at(&self, extent: &Extent, position: u64) -> u32 {
+        let sums = self
+            .output()
+            .zip(extent.reducer)
+            .map_or(&self.checksums.sums[..], |(output, reducer)| {
+                output.sums_of(reducer, &extent.range)
+            });
+        sums[(position / SPAN as u64) as usize]
+    }
+
+    /// Reads and checks the whole span that starts `position` bytes into `extent`, which lies in `file`.
+    pub fn read_span(
+        &self,
+        file: &impl FileExt,
+        extent: &Extent,
+        position: u64,
+        span: &mut [u8],
+    ) -> io::Result<()> {
+        file.read_exact_at(span, self.offset_of(extent).unwrap_or(0) + position)?;
+        self.check(extent, position, span)
+    }
+
+    /// The same for the whole of a map output in a file group, as if that were one file.
+    pub fn read_scattered_span(&self, position: u64, span: &mut [u8]) -> io::Result<()> {
+        let (Place::Scattered(files, offsets), Some(output)) = (&self.place, self.output()) else {
+            return Err(io::ErrorKind::Unsupported.into());
+        };
+        let (outline, end) = (output.state().outline.clone(), position + span.len() as u64);
+        for reducer in 0..outline.reducers() {
+            let block = outline.start_of(reducer);
+            let (from, to) = (block.max(position), outline.start_of(reducer + 1).min(end));
+            if from < to {
+                let part = &mut span[(from - position) as usize..(to - position) as usize];
+                fs::File::open(&files[reducer as usize].path)?
+                    .read_exact_at(part, offsets[reducer as usize] + from - block)?;
+            }
+        }
+        if end > outline.total() {
+            let from = outline.total().max(position);
+            span[(from - position) as usize..].copy_from_slice(
+                &output.trailer()
+                    [(from - outline.total()) as usize..(end - outline.total()) as usize],
+            );
+        }
+        self.check(&self.whole(), position, span)
+    }
+
+    fn check(&self, extent: &Extent, position: u64, span: &[u8]) -> io::Result<()> {
+        if self.checksum_at(extent, position) != crc32fast::hash(span) {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidData,
                 "its file is damaged: the checksum differs",
@@ -140,15 +208,15 @@ mod tests {
         bytes.chunks(1000).for_each(|chunk| checksums.extend(chunk));
         let stored = StoredFile {
             place: Place::Aside(Path::new("").into()),
-            offset: 0,
+            output: None,
             checksums,
             _index: crate::budget::Account::unlimited().take(0),
         };
 
         let file = SevenBytesAtATime(bytes);
         let mut read = vec![0; SPAN + 100];
-        stored.read_span(&file, 0, &mut read[..SPAN]).unwrap();
-        stored.read_span(&file, SPAN as u64, &mut read[SPAN..]).unwrap();
+        stored.read_span(&file, &stored.whole(), 0, &mut read[..SPAN]).unwrap();
+        stored.read_span(&file, &stored.whole(), SPAN as u64, &mut read[SPAN..]).unwrap();
         assert!(read == file.0);
     }
 }

@@ -3,11 +3,13 @@
 mod disk_store;
 mod file;
 mod layout;
+mod map_output;
 mod scratch;
 mod space;
 mod writer;
 
 pub(super) use disk_store::DiskStore;
 pub use disk_store::FileSegment;
-pub(super) use file::{SPAN, SharedFile, StoredFile};
+pub(super) use file::{Extent, SPAN, SharedFile, StoredFile};
+pub(super) use map_output::{IndexBuilder, MapOutput};
 pub(super) use writer::FileWriter;

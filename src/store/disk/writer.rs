@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::IntoRawFd;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use log::warn;
@@ -12,6 +12,7 @@ use log::warn;
 use super::disk_store::DiskStore;
 use super::file::{Checksums, Place, SPAN, SharedFile, StoredFile, remove_file};
 use super::layout::Root;
+use super::map_output::MapOutput;
 use super::space::Space;
 use crate::block::BlockId;
 use crate::budget::Account;
@@ -67,7 +68,7 @@ impl FileWriter {
     }
 
     /// Only one may exist for a file at a time.
-    pub fn appending(disk: &Arc<DiskStore>, id: &BlockId, shared: &Arc<SharedFile>) -> Self {
+    fn appending(disk: &Arc<DiskStore>, id: &BlockId, shared: &Arc<SharedFile>) -> Self {
         Self::new(
             disk,
             id,
@@ -120,29 +121,96 @@ impl FileWriter {
     pub fn written_so_far(&self) -> StoredFile {
         StoredFile {
             place: Place::Aside(self.path.as_path().into()),
-            offset: self.offset,
+            output: None,
             checksums: self.checksums.clone(),
             _index: Account::unlimited().take(0),
         }
     }
 
-    pub fn commit(mut self, id: &BlockId, generation: u64) -> Result<Arc<StoredFile>, StoreError> {
+    pub fn len(&self) -> u64 {
+        self.checksums.len
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The file to read back from, and the CRC-32 of its bytes.
+    pub fn reopen(&mut self) -> Result<(File, u32), StoreError> {
         self.prepare_commit()?;
-        if let Some(Target::Own(_)) = self.target {
-            self.anywhere(self.checksums.len, |this| {
-                this.disk.move_into_place(&this.path, id, generation, this.root)
-            })?;
+        Ok((
+            File::open(&self.path).map_err(|cause| StoreError::from_io(&self.path, cause))?,
+            self.checksums.combined(),
+        ))
+    }
+
+    /// A copy of a map output is known by its name, and by the index that ends it.
+    pub fn commit(mut self, id: &BlockId, generation: u64) -> Result<Arc<StoredFile>, StoreError> {
+        let mut output = None;
+        if id.is_map_output() {
+            output = MapOutput::read(self.reopen()?.0, self.len())
+                .map_err(|cause| StoreError::from_io(&self.path, cause))?;
         }
-        let place = match self.target.take().expect("only a commit takes it") {
-            Target::Own(space) => Place::Own { generation, root: self.root, space },
-            Target::Shared(shared) => {
-                *shared.len.lock() += self.checksums.len;
-                Place::Shared(shared)
-            }
+        self.commit_as(id, generation, output)
+    }
+
+    pub fn commit_as(
+        mut self,
+        id: &BlockId,
+        generation: u64,
+        output: Option<MapOutput>,
+    ) -> Result<Arc<StoredFile>, StoreError> {
+        self.prepare_commit()?;
+        self.anywhere(self.checksums.len, |this| {
+            this.disk.move_into_place(&this.path, id, generation, this.root)
+        })?;
+        let Some(Target::Own(space)) = self.target.take() else {
+            unreachable!("a shared file is written only by `scatter`")
         };
+        Ok(self.stored_at(Place::Own { generation, root: self.root, space }, output, 0))
+    }
+
+    /// Commits a map output by appending each of its blocks to that reducer's file.
+    pub fn scatter(
+        mut self,
+        output: MapOutput,
+        files: &Arc<[Arc<SharedFile>]>,
+    ) -> Result<Arc<StoredFile>, StoreError> {
+        let (mut source, mut buffer, mut writers) =
+            (io::BufReader::new(self.reopen()?.0), vec![0; SPAN], Vec::new());
+        let outline = output.state().outline.clone();
+        for (size, file) in outline.sizes().zip(files.iter()) {
+            let mut writer = Self::appending(&self.disk, &self.id, file);
+            while writer.len() < size {
+                let piece = &mut buffer[..(size - writer.len()).min(SPAN as u64) as usize];
+                source.read_exact(piece).map_err(|cause| StoreError::from_io(&self.path, cause))?;
+                writer.write(piece)?;
+            }
+            writer.close()?;
+            writers.push(writer);
+        }
+        let keep = |(mut writer, file): (Self, &Arc<SharedFile>)| {
+            (writer.target, *file.len.lock()) = (None, writer.offset + writer.len());
+            writer.offset
+        };
+        let offsets: Box<[u64]> = writers.into_iter().zip(files.iter()).map(keep).collect();
+        let weight = size_of_val(&*offsets);
+        Ok(self.stored_at(Place::Scattered(Arc::clone(files), offsets), Some(output), weight))
+    }
+
+    fn stored_at(
+        &mut self,
+        place: Place,
+        output: Option<MapOutput>,
+        weight: usize,
+    ) -> Arc<StoredFile> {
         let checksums = std::mem::take(&mut self.checksums);
-        let _index = self.disk.index_permit(id, checksums.len as usize / SPAN);
-        Ok(Arc::new(StoredFile { place, offset: self.offset, checksums, _index }))
+        let _index = self.disk.index_permit(
+            &self.id,
+            checksums.len,
+            weight + output.as_ref().map_or(0, MapOutput::weight),
+        );
+        Arc::new(StoredFile { place, checksums, output: output.map(Box::new), _index })
     }
 
     fn write_here(&mut self, bytes: &[u8], position: u64) -> Result<(), StoreError> {

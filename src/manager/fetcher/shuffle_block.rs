@@ -1,0 +1,184 @@
+//! One block of a map output, however large.
+
+use std::collections::VecDeque;
+use std::io::{self, BufRead, Read};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::{fmt, mem};
+
+use bytes::{Buf, Bytes};
+
+use crate::block::BlockId;
+use crate::buffer::aligned_at_any_size;
+use crate::manager::{BlockClient, Error};
+use crate::net::{CancelOnDrop, ConnectionManagerId, Promise};
+use crate::wire::OutputSlice;
+
+const PIECES_AHEAD: usize = 3;
+/// Pieces start where the holder's checksums do.
+const SMALLEST_PIECE: u64 = 256 << 10;
+const LARGEST_PIECE: u64 = 4 << 20;
+
+/// What one map task wrote for one reducer, as a [`Read`] or as pieces to await.
+///
+/// A block of up to a fifth of the bytes in flight has arrived, and is one piece. It shares the buffer
+/// that it came in. A larger one is fetched as it is read, three pieces ahead. Each piece of 128 bytes or
+/// more starts on a 64-byte boundary, in memory and in the block.
+pub struct ShuffleBlock {
+    /// Its shuffle.
+    pub shuffle: u32,
+    /// The map task.
+    pub map: u32,
+    /// The reducer.
+    pub reducer: u32,
+    /// Its size in bytes.
+    pub size: u64,
+    unread: Bytes,
+    pieces: Option<Box<Pieces>>,
+}
+
+pub(super) struct Pieces {
+    client: BlockClient,
+    _cancel: CancelOnDrop,
+    /// The last node that has delivered.
+    holder: ConnectionManagerId,
+    slice: OutputSlice,
+    name: BlockId,
+    /// What has not been asked for, and the size of each piece of that.
+    unasked: std::ops::Range<u64>,
+    step: u64,
+    open: VecDeque<(u64, Promise<Option<(ConnectionManagerId, Bytes)>, Error>)>,
+    failure: Option<Error>,
+}
+
+impl Pieces {
+    pub fn new(
+        client: BlockClient,
+        holder: ConnectionManagerId,
+        slice: &OutputSlice,
+        reducer: u32,
+        size: u64,
+        most: u64,
+    ) -> Self {
+        let ((client, _cancel), step) = (
+            client.for_follow_ups().cancellable(),
+            most.clamp(SMALLEST_PIECE, LARGEST_PIECE) / SMALLEST_PIECE * SMALLEST_PIECE,
+        );
+        let name = BlockId::of_attempt(slice.shuffle, slice.map, reducer, slice.digest);
+        Self {
+            client,
+            _cancel,
+            holder,
+            slice: slice.clone(),
+            name,
+            unasked: 0..size,
+            step,
+            open: VecDeque::new(),
+            failure: None,
+        }
+    }
+
+    /// Fails if an earlier piece has.
+    fn ask_ahead(&mut self) -> Result<(), Error> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        while self.open.len() < PIECES_AHEAD && !self.unasked.is_empty() {
+            let range = self.unasked.start..self.unasked.end.min(self.unasked.start + self.step);
+            self.unasked.start = range.end;
+            let output = BlockId::map_output(self.slice.shuffle, self.slice.map);
+            self.open.push_back((
+                range.end - range.start,
+                self.client.get_piece_async(self.holder, output, self.name.clone(), range),
+            ));
+        }
+        Ok(())
+    }
+
+    fn take(
+        &mut self,
+        len: u64,
+        outcome: Result<Option<(ConnectionManagerId, Bytes)>, Error>,
+    ) -> Result<Bytes, Error> {
+        let cause = match outcome {
+            Ok(Some((holder, bytes))) if bytes.len() as u64 == len => {
+                self.holder = holder;
+                return Ok(aligned_at_any_size(bytes));
+            }
+            Ok(_) => Error::NotFound { id: self.name.clone(), lost_holder: None },
+            Err(cause) => cause,
+        };
+        Err(self
+            .failure
+            .insert(cause.losing(self.holder, self.slice.shuffle, vec![self.slice.map]))
+            .clone())
+    }
+}
+
+impl ShuffleBlock {
+    pub(super) fn whole(slice: &OutputSlice, reducer: u32, bytes: Bytes) -> Self {
+        Self {
+            shuffle: slice.shuffle,
+            map: slice.map,
+            reducer,
+            size: bytes.len() as u64,
+            unread: bytes,
+            pieces: None,
+        }
+    }
+
+    pub(super) fn in_pieces(slice: &OutputSlice, reducer: u32, size: u64, pieces: Pieces) -> Self {
+        Self { size, pieces: Some(Box::new(pieces)), ..Self::whole(slice, reducer, Bytes::new()) }
+    }
+
+    /// The next piece, or `None` at the end of the block.
+    pub async fn next_piece(&mut self) -> Result<Option<Bytes>, Error> {
+        std::future::poll_fn(|context| self.poll_piece(context)).await
+    }
+
+    fn poll_piece(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Error>> {
+        let Some(pieces) = self.pieces.as_mut().filter(|_| self.unread.is_empty()) else {
+            return Poll::Ready(Ok(
+                Some(mem::take(&mut self.unread)).filter(|piece| !piece.is_empty())
+            ));
+        };
+        pieces.ask_ahead()?;
+        let Some((len, promise)) = pieces.open.front_mut() else { return Poll::Ready(Ok(None)) };
+        let (len, outcome) = (*len, ready!(Pin::new(promise).poll(context)));
+        pieces.open.pop_front();
+        Poll::Ready(pieces.take(len, outcome).map(Some))
+    }
+}
+
+/// A failure is an [`Error`] inside the `io::Error`, and every later read fails too.
+impl BufRead for ShuffleBlock {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if let Some(pieces) = self.pieces.as_mut().filter(|_| self.unread.is_empty()) {
+            pieces.ask_ahead().map_err(io::Error::other)?;
+            if let Some((len, promise)) = pieces.open.pop_front() {
+                self.unread = pieces.take(len, promise.wait()).map_err(io::Error::other)?;
+            }
+        }
+        Ok(&self.unread)
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.unread.advance(count);
+    }
+}
+
+impl Read for ShuffleBlock {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.fill_buf()?.read(buffer)?;
+        self.consume(count);
+        Ok(count)
+    }
+}
+
+impl fmt::Debug for ShuffleBlock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let id = BlockId::shuffle(self.shuffle, self.map, self.reducer);
+        f.debug_struct("ShuffleBlock")
+            .field("id", &id)
+            .field("size", &self.size)
+            .finish_non_exhaustive()
+    }
+}
