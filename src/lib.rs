@@ -40,6 +40,7 @@ mod reactor;
 mod store;
 mod text;
 mod threads;
+mod throttle;
 pub mod wire;
 
 pub use block::{

@@ -2,6 +2,7 @@
 //!
 //! A block has one job however many ask for its copies, so it is never sent to a peer twice at once.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ use super::peers::Peers;
 use crate::block::{BlockId, BlockSelector, StorageLevel};
 use crate::master::Location;
 use crate::net::ConnectionManagerId;
+use crate::store::Description;
 
 /// Repair shares the network and the peers' memory with the engine's own work.
 const MOST_REPAIRS: usize = 64;
@@ -23,6 +25,8 @@ const MOST_REPAIR_BYTES: u64 = 16 << 20;
 const PEER_LIST_LIFETIME: Duration = Duration::from_secs(1);
 /// A put is answered after this many silent peers. Repair makes up for them.
 const MOST_SILENCES: u8 = 2;
+/// A leaving node gives a peer no further block while it has this much on its way, so a slow one gets few.
+const FULL_LOAD: u64 = 1 << 20;
 
 type Nodes = SmallVec<[ConnectionManagerId; 2]>;
 pub(crate) type JobId = usize;
@@ -41,6 +45,18 @@ pub(crate) struct Task {
     pub id: BlockId,
     pub generation: u64,
     pub level: StorageLevel,
+    pub size: u64,
+}
+
+impl Task {
+    pub fn of(id: &BlockId, held: &Description) -> Self {
+        Self {
+            id: id.clone(),
+            generation: held.generation,
+            level: held.level,
+            size: held.status.size(),
+        }
+    }
 }
 
 /// `P` is whatever the driver keeps with a job.
@@ -86,9 +102,21 @@ pub(crate) struct Copier<P> {
     due_repairs: BTreeSet<BlockId>,
     /// How many repairs have jobs, and their bytes.
     repairing: (usize, u64),
-    /// Present once this node is leaving: the peers that are not worth asking again.
-    leaving: Option<BTreeSet<ConnectionManagerId>>,
+    /// The bytes on their way to each peer.
+    loads: HashMap<ConnectionManagerId, u64>,
+    leaving: Option<Leaving>,
     actions: VecDeque<Action<P>>,
+}
+
+/// What a node that hands its blocks over knows of its peers.
+#[derive(Default)]
+struct Leaving {
+    /// Those that have answered just now. Only their copies count.
+    confirmed: Vec<ConnectionManagerId>,
+    /// Those that are not worth asking again.
+    gone: BTreeSet<ConnectionManagerId>,
+    /// The jobs that wait until a peer has less on its way.
+    held_back: VecDeque<JobId>,
 }
 
 /// The master's list of nodes, as something to wait for.
@@ -113,8 +141,9 @@ struct Job<P> {
     failed: Nodes,
     found_stale: Nodes,
     silences: u8,
-    repair_size: Option<u64>,
-    waits_for_master: bool,
+    is_repair: bool,
+    /// For the master, or for a peer to have less on its way.
+    is_waiting: bool,
     has_fresh_peers: bool,
     is_cancelled: bool,
 }
@@ -143,6 +172,7 @@ impl<P: Default> Copier<P> {
             due_repairs,
             repairing,
             leaving: None,
+            loads: HashMap::default(),
             actions,
         }
     }
@@ -150,6 +180,10 @@ impl<P: Default> Copier<P> {
     /// The blocks that are being copied, or wait for their repair.
     pub fn backlog(&self) -> usize {
         self.jobs.len() + self.due_repairs.len()
+    }
+
+    pub fn peers(&self) -> &[ConnectionManagerId] {
+        self.peers.all()
     }
 
     pub fn job(&self, job: JobId) -> (&Task, &P) {
@@ -175,14 +209,19 @@ impl<P: Default> Copier<P> {
     }
 
     /// From here on, this node's own copies do not count.
-    pub fn begin_leaving(&mut self) {
-        self.leaving.get_or_insert_default();
+    pub fn begin_leaving(&mut self, confirmed: Vec<ConnectionManagerId>) {
+        self.leaving.get_or_insert_default().confirmed = confirmed;
         self.due_repairs.clear();
     }
 
     /// Keeps a list of peers at hand, for a node that must leave while the master is away.
     pub fn handle_heartbeat(&mut self, now: Instant) {
         self.refresh_peers_after(PEER_LIST_LIFETIME * 10, now);
+    }
+
+    pub fn handle_new_peers(&mut self, now: Instant) {
+        self.listing.asked_at = None;
+        self.refresh_peers_after(Duration::ZERO, now);
     }
 
     /// The jobs of `blocks` end once the copies that are on their way have landed.
@@ -199,15 +238,19 @@ impl<P: Default> Copier<P> {
         job.listed = others
             .into_iter()
             .flatten()
-            .filter(|holder| !holder.is_leaving)
+            .filter(|holder| {
+                !holder.is_leaving
+                    && self
+                        .leaving
+                        .as_ref()
+                        .is_none_or(|leaving| leaving.confirmed.contains(&holder.node))
+            })
             .map(|holder| holder.node)
             .collect();
         // The master orders a repair again. A put or a hand-over cannot wait for that.
-        job.is_cancelled |= others.is_none()
-            && job.repair_size.is_some()
-            && job.counts_listed
-            && self.leaving.is_none();
-        job.waits_for_master = false;
+        job.is_cancelled |=
+            others.is_none() && job.is_repair && job.counts_listed && self.leaving.is_none();
+        job.is_waiting = false;
         self.advance(key);
     }
 
@@ -222,7 +265,7 @@ impl<P: Default> Copier<P> {
         self.peers.update(own, nodes.unwrap_or_default(), is_whole, now);
         (self.listing.asked_at, self.listing.has_failed) = (Some(now), nodes.is_none());
         for key in self.listing.out.take().unwrap_or_default() {
-            (self.jobs[key].waits_for_master, self.jobs[key].has_fresh_peers) = (false, true);
+            (self.jobs[key].is_waiting, self.jobs[key].has_fresh_peers) = (false, true);
             self.advance(key);
         }
     }
@@ -236,12 +279,18 @@ impl<P: Default> Copier<P> {
         now: Instant,
     ) -> bool {
         let job = &mut self.jobs[key];
-        if sent == Sent::Stale && !job.found_stale.contains(&peer) {
+        if sent == Sent::Stale && !job.found_stale.contains(&peer) && !job.is_cancelled {
             job.found_stale.push(peer);
             self.actions.push_back(Action::Send { job: key, peer, after_report: true });
             return false;
         }
         job.sending.retain(|sending| *sending != peer);
+        if let Entry::Occupied(mut load) = self.loads.entry(peer) {
+            *load.get_mut() = load.get().saturating_sub(job.task.size);
+            if *load.get() == 0 {
+                load.remove();
+            }
+        }
         match (sent, &mut self.leaving) {
             (Sent::Copied, _) => job.confirmed.push(peer),
             (Sent::Unreadable, _) => job.is_cancelled = true,
@@ -249,7 +298,7 @@ impl<P: Default> Copier<P> {
             (Sent::Stale, _) if job.found_stale.len() > 2 => job.is_cancelled = true,
             // A node that leaves has nothing better to do than wait, as long as the master lists the peer.
             (Sent::Silent, Some(_)) if !self.listing.has_failed => job.has_fresh_peers = false,
-            (Sent::Silent | Sent::Gone, Some(gone)) => _ = gone.insert(peer),
+            (Sent::Silent | Sent::Gone, Some(leaving)) => _ = leaving.gone.insert(peer),
             _ => {
                 job.silences = job.silences.saturating_add((sent == Sent::Silent).into());
                 job.failed.push(peer);
@@ -259,6 +308,11 @@ impl<P: Default> Copier<P> {
             && self.peers.distrust(peer, now);
         self.refresh_peers_after(PEER_LIST_LIFETIME, now);
         self.advance(key);
+        let held_back = self.leaving.as_mut().map(|leaving| mem::take(&mut leaving.held_back));
+        for key in held_back.into_iter().flatten() {
+            self.jobs[key].is_waiting = false;
+            self.advance(key);
+        }
         is_news
     }
 
@@ -280,11 +334,8 @@ impl<P: Default> Copier<P> {
         {
             let Some(held) = holdings.description(&id) else { continue };
             if !self.job_of.contains_key(&(id.clone(), held.generation)) {
-                let key = self.open(
-                    Task { id, generation: held.generation, level: held.level },
-                    Purpose::TopUp,
-                );
-                self.jobs[key].repair_size = Some(held.status.size());
+                let key = self.open(Task::of(&id, &held), Purpose::TopUp);
+                self.jobs[key].is_repair = true;
                 self.repairing = (self.repairing.0 + 1, self.repairing.1 + held.status.size());
             }
         }
@@ -301,8 +352,7 @@ impl<P: Default> Copier<P> {
             return key;
         }
         let (payload, listed, confirmed, sending, failed, found_stale) = Default::default();
-        let (counts_listed, waits_for_master) =
-            (purpose == Purpose::TopUp, purpose != Purpose::NewPut);
+        let (counts_listed, is_waiting) = (purpose == Purpose::TopUp, purpose != Purpose::NewPut);
         let key = self.jobs.insert(Job {
             task,
             payload,
@@ -313,12 +363,12 @@ impl<P: Default> Copier<P> {
             failed,
             found_stale,
             silences: 0,
-            repair_size: None,
-            waits_for_master,
+            is_repair: false,
+            is_waiting,
             has_fresh_peers: false,
             is_cancelled: false,
         });
-        self.to_locate.extend(waits_for_master.then(|| (key, name.0.clone())));
+        self.to_locate.extend(is_waiting.then(|| (key, name.0.clone())));
         self.job_of.insert(name, key);
         key
     }
@@ -326,7 +376,7 @@ impl<P: Default> Copier<P> {
     /// Sends to as many peers as copies are lacking, or ends the job if nothing more can be done.
     fn advance(&mut self, key: JobId) {
         let job = &mut self.jobs[key];
-        if job.waits_for_master {
+        if job.is_waiting {
             return;
         }
         let wanted =
@@ -337,32 +387,44 @@ impl<P: Default> Copier<P> {
         while may_go_on && holders.len() < wanted {
             let is_barred = |peer| {
                 job.failed.contains(&peer)
-                    || self.leaving.as_ref().is_some_and(|gone| gone.contains(&peer))
+                    || self.leaving.as_ref().is_some_and(|leaving| leaving.gone.contains(&peer))
             };
             let to_compare = job
                 .listed
                 .iter()
                 .copied()
                 .find(|&peer| !holders.contains(&peer) && !is_barred(peer));
-            let Some(peer) = to_compare.or_else(|| self.peers.choose(&holders, is_barred)) else {
-                if !job.has_fresh_peers {
-                    job.waits_for_master = true;
+            let is_loaded = |peer| {
+                self.leaving.is_some()
+                    && self.loads.get(&peer).is_some_and(|&load| load >= FULL_LOAD)
+            };
+            let Some(peer) = to_compare
+                .or_else(|| self.peers.choose(&holders, |peer| is_barred(peer) || is_loaded(peer)))
+            else {
+                if self.peers.choose(&holders, is_barred).is_some()
+                    && let Some(leaving) = &mut self.leaving
+                {
+                    job.is_waiting = true;
+                    leaving.held_back.push_back(key);
+                } else if !job.has_fresh_peers {
+                    job.is_waiting = true;
                     self.listing.next.push(key);
                 }
                 break;
             };
             holders.push(peer);
             job.sending.push(peer);
+            *self.loads.entry(peer).or_default() += job.task.size;
             self.actions.push_back(Action::Send { job: key, peer, after_report: false });
         }
-        if job.sending.is_empty() && !job.waits_for_master {
-            let Job { task, payload, repair_size, .. } = self.jobs.remove(key);
+        if job.sending.is_empty() && !job.is_waiting {
+            let Job { task, payload, is_repair, .. } = self.jobs.remove(key);
             let name = (task.id, task.generation);
             if self.job_of.get(&name) == Some(&key) {
                 self.job_of.remove(&name);
             }
-            if let Some(size) = repair_size {
-                self.repairing = (self.repairing.0 - 1, self.repairing.1 - size);
+            if is_repair {
+                self.repairing = (self.repairing.0 - 1, self.repairing.1 - task.size);
             }
             self.actions.push_back(Action::Finish {
                 payload,

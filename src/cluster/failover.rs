@@ -7,9 +7,8 @@ use std::time::Duration;
 use crate::master::{ASK_AGAIN_AFTER, PATIENCE_FOR_NODES};
 use crate::net::ConnectionManagerId;
 
-/// A silent holder that the master still lists is asked this often. It gets twice as long each
-/// time after the first few, since it may be a slow node that knows no pings.
-const MOST_ROUNDS: u32 = 9;
+/// A silent holder that the master still lists is asked again. It gets twice as long each time
+/// after this many, since it may be a slow node that knows no pings.
 const ROUNDS_BEFORE_DOUBLING: u32 = 5;
 
 pub(crate) struct Failover<E> {
@@ -18,6 +17,10 @@ pub(crate) struct Failover<E> {
     master: Master<E>,
     silence_limit: Duration,
     rounds: u32,
+    /// How much longer silent holders may be waited for in all.
+    patience: Duration,
+    /// That of the holder that was asked last.
+    last_limit: Option<Duration>,
     waited_for_nodes: Duration,
 }
 
@@ -53,6 +56,7 @@ impl<E> Failover<E> {
         holders: Vec<ConnectionManagerId>,
         has_master: bool,
         silence_limit: Duration,
+        patience: Duration,
     ) -> Self {
         let master =
             if has_master { Master::ToAsk { pause: Duration::ZERO } } else { Master::None(None) };
@@ -62,34 +66,27 @@ impl<E> Failover<E> {
             master,
             silence_limit,
             rounds: 0,
+            patience,
+            last_limit: has_master.then_some(silence_limit),
             waited_for_nodes: Duration::ZERO,
         }
     }
 
     pub fn poll_step(&mut self) -> Step<E> {
-        if self.untried.is_empty()
-            && matches!(self.master, Master::None(_))
-            && self.rounds < MOST_ROUNDS
-        {
-            // Each that was given up on for another's sake gets one try with no limit.
-            self.untried.extend(
-                self.misses
-                    .iter()
-                    .filter(|(_, miss)| matches!(miss, Miss::Silent(_)))
-                    .map(|(holder, _)| *holder),
-            );
-            self.rounds = MOST_ROUNDS;
-        }
+        let has_master = !matches!(self.master, Master::None(_));
         if let Some(holder) = self.untried.pop_front() {
             let has_others = !self.untried.is_empty();
-            let has_way_on = self.rounds < MOST_ROUNDS
-                && (has_others
-                    || !self.misses.is_empty()
-                    || !matches!(self.master, Master::None(_)));
             let limit = self
                 .silence_limit
-                .saturating_mul(1 << self.rounds.saturating_sub(ROUNDS_BEFORE_DOUBLING));
-            return Step::Ask { holder, silence_limit: has_way_on.then_some(limit), has_others };
+                .saturating_mul(1 << self.rounds.saturating_sub(ROUNDS_BEFORE_DOUBLING).min(16));
+            let has_way_on = has_others || has_master || self.silent().next().is_some();
+            self.last_limit = has_way_on.then_some(limit);
+            return Step::Ask { holder, silence_limit: self.last_limit, has_others };
+        }
+        // With nobody to ask for more, each that was left for another's sake gets one try with no limit.
+        if let Some(holder) = { self.silent().next() }.filter(|_| !has_master) {
+            self.last_limit = None;
+            return Step::Ask { holder, silence_limit: None, has_others: false };
         }
         if let Master::ToAsk { pause } = self.master {
             return Step::Locate { pause, is_first: self.misses.is_empty() };
@@ -112,9 +109,13 @@ impl<E> Failover<E> {
 
     pub fn handle_miss(&mut self, holder: ConnectionManagerId, miss: Miss<E>) {
         self.misses.retain(|(earlier, _)| *earlier != holder);
-        let miss = match miss {
-            Miss::Silent(cause) if self.is_last_resort() => Miss::Failed(cause),
-            other => other,
+        let miss = match (miss, self.last_limit) {
+            (Miss::Silent(cause), Some(limit)) if limit < self.patience => {
+                self.patience -= limit;
+                Miss::Silent(cause)
+            }
+            (Miss::Silent(cause), _) => Miss::Failed(cause),
+            (other, _) => other,
         };
         self.misses.push((holder, miss));
         if let Master::Asked { .. } = self.master {
@@ -127,18 +128,15 @@ impl<E> Failover<E> {
         let miss_of =
             |holder| self.misses.iter().find(|(missed, _)| *missed == holder).map(|(_, miss)| miss);
         self.untried.extend(holders.iter().filter(|&&holder| miss_of(holder).is_none()));
-        if self.rounds < MOST_ROUNDS {
-            self.untried.extend(
-                holders.iter().filter(|&&holder| matches!(miss_of(holder), Some(Miss::Silent(_)))),
-            );
-        }
+        let silent = Vec::from_iter(self.silent().filter(|holder| holders.contains(holder)));
+        self.untried.extend(silent);
         if self.untried.is_empty() && !is_complete {
             self.master = Master::ToAsk { pause: ASK_AGAIN_AFTER };
             self.waited_for_nodes += ASK_AGAIN_AFTER;
             return self.waited_for_nodes < PATIENCE_FOR_NODES;
         }
         self.master = Master::Asked { lists_any: !holders.is_empty() };
-        self.rounds = MOST_ROUNDS.min(self.rounds + 1);
+        self.rounds += 1;
         true
     }
 
@@ -147,11 +145,10 @@ impl<E> Failover<E> {
         self.master = Master::None(Some(cause));
     }
 
-    /// Whether the holder that was asked last had no limit.
-    fn is_last_resort(&self) -> bool {
-        self.rounds == MOST_ROUNDS
-            || self.untried.is_empty()
-                && self.misses.is_empty()
-                && matches!(self.master, Master::None(_))
+    fn silent(&self) -> impl Iterator<Item = ConnectionManagerId> {
+        self.misses
+            .iter()
+            .filter(|(_, miss)| matches!(miss, Miss::Silent(_)))
+            .map(|(holder, _)| *holder)
     }
 }

@@ -25,6 +25,10 @@ impl Peers {
         }
     }
 
+    pub fn all(&self) -> &[ConnectionManagerId] {
+        &self.others
+    }
+
     /// At random among the best: one that has not failed lately, on a host that has no copy.
     pub fn choose(
         &mut self,

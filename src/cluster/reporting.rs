@@ -33,6 +33,7 @@ pub(crate) enum Call {
 pub(crate) struct Duties {
     pub cleanup: Cleanup,
     pub repairs: Vec<BlockId>,
+    pub has_new_peers: bool,
 }
 
 pub(crate) struct Reporting {
@@ -64,6 +65,7 @@ struct Registration {
     page: Option<usize>,
     /// How far the master's log of removals has been read.
     position: u64,
+    last_joined: u64,
     told: Option<Standing>,
     is_introduced: bool,
     has_had_news: bool,
@@ -266,6 +268,8 @@ impl Reporting {
             }
             (registration.position, registration.has_had_news) = (news.position, true);
             self.is_call_due |= news.has_more;
+            duties.has_new_peers =
+                mem::replace(&mut registration.last_joined, news.last_joined) != news.last_joined;
             duties.cleanup = self.recollection.learn(news, !self.is_call_due);
         } else {
             for (id, (birth, reducers)) in outputs {

@@ -3,10 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use log::warn;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use crate::block::BlockId;
 use crate::store::StoreError;
+use crate::throttle::Throttle;
 
 /// What a node has done since it started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,6 +109,7 @@ impl Latency {
 pub(super) struct Activity {
     stats: Arc<Mutex<ActivityStats>>,
     measures_latency: bool,
+    shortfalls: Arc<Throttle>,
 }
 
 /// Counts the time until it is dropped.
@@ -113,7 +117,7 @@ pub(super) struct Timer(Activity, Operation, Instant);
 
 impl Activity {
     pub fn new(measures_latency: bool) -> Self {
-        Self { stats: Arc::default(), measures_latency }
+        Self { stats: Arc::default(), shortfalls: Arc::default(), measures_latency }
     }
 
     pub fn stats(&self) -> ActivityStats {
@@ -132,6 +136,12 @@ impl Activity {
     ) -> Option<T> {
         let began = self.measures_latency.then(Instant::now);
         work().inspect(|_| began.into_iter().for_each(|began| self.record(operation, began)))
+    }
+
+    pub fn note_copies(&self, id: &BlockId, copies: u8, factor: u8) {
+        if copies < factor && self.shortfalls.lets_pass(Instant::now()) {
+            warn!("block {id} is on {copies} of the {factor} nodes that its level asks for");
+        }
     }
 
     pub fn note_fetch_wait(&self, since: Instant) {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use log::warn;
@@ -13,9 +14,7 @@ use crate::cluster::{Failover, Miss};
 use crate::master::{BlockManagerMaster, Location, MasterError, nameless_block};
 use crate::net::{ConnectionManagerId, MessageSender, NetError, Promise, Resolver};
 use crate::threads::Pool;
-
-/// A holder that has gone fails every read of its blocks, which would flood the log.
-const LOG_EVERY: Duration = Duration::from_secs(1);
+use crate::throttle::Throttle;
 
 pub(super) struct Lookup {
     master: Arc<dyn BlockManagerMaster>,
@@ -23,8 +22,8 @@ pub(super) struct Lookup {
     /// The master may block, so the loop never calls it.
     thread: Pool,
     queries: Mutex<Vec<Query>>,
-    /// How many reads have gone on to another holder, and the last that was logged.
-    failovers: Mutex<(u64, Option<Instant>)>,
+    failovers: AtomicU64,
+    warnings: Throttle,
 }
 
 struct Query {
@@ -51,7 +50,8 @@ impl Lookup {
             sender,
             thread,
             queries: Mutex::default(),
-            failovers: Mutex::default(),
+            failovers: 0.into(),
+            warnings: Throttle::default(),
         })
     }
 
@@ -80,15 +80,13 @@ impl Lookup {
     }
 
     pub fn failovers(&self) -> u64 {
-        self.failovers.lock().0
+        self.failovers.load(Relaxed)
     }
 
     pub fn note_failover(&self, id: &BlockId, cause: &Error) {
-        let (count, logged_at) = &mut *self.failovers.lock();
-        *count += 1;
-        if logged_at.is_none_or(|at| at.elapsed() >= LOG_EVERY) {
-            *logged_at = Some(Instant::now());
-            warn!("looking for block {id} elsewhere: {cause}");
+        self.failovers.fetch_add(1, Relaxed);
+        if self.warnings.lets_pass(Instant::now()) {
+            warn!("asking the master where else block {id} is: {cause}");
         }
     }
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use log::warn;
 
 use super::activity::{Activity, Timer};
 use super::member::Member;
@@ -30,7 +29,7 @@ pub struct PutReport {
     pub status: BlockStatus,
     /// The blocks that were dropped from memory to make room, and where each is now.
     pub displaced: Vec<(BlockId, BlockStatus)>,
-    /// How many nodes hold the block. Below the level's factor, a warning is logged too.
+    /// How many nodes hold the block. Below the level's factor, a warning is logged too, once in ten seconds.
     pub copies: u8,
     /// False if there is a master and it could not be told. It is told when it is back.
     pub is_reported: bool,
@@ -81,9 +80,10 @@ impl Node {
         if let (Some(member), Some(bytes), Start::Blocking) = (member, &bytes, &start) {
             member.sender.wait_for_room(bytes.len());
         }
+        let size = content.size();
         let replicate = |generation| {
             Some(member?.replicator.copy(
-                Task { id: id.clone(), generation, level },
+                Task { id: id.clone(), generation, level, size },
                 Purpose::NewPut,
                 bytes.clone(),
             ))
@@ -265,14 +265,11 @@ impl Node {
         let (Put { id, level, replica, timer }, Stored { prior, status, displaced }) =
             (put, stored);
         let factor = replica.map_or(level.replication(), |replica| replica.replication);
+        let activity =
+            (level.replication() > 1 && prior != Prior::OtherBytes).then(|| self.activity.clone());
         let report = move |id: &BlockId, copies, is_reported| {
             drop(timer);
-            if copies < level.replication() && prior != Prior::OtherBytes {
-                warn!(
-                    "block {id} is on {copies} of the {} nodes that its level asks for",
-                    level.replication()
-                );
-            }
+            activity.inspect(|activity| activity.note_copies(id, copies, level.replication()));
             PutReport { prior, status, displaced, copies, is_reported }
         };
         let Some(member) = &self.member else { return Promise::settled(Ok(report(&id, 1, true))) };
@@ -282,7 +279,7 @@ impl Node {
             member.reporter.changed(&id, false);
             let purpose =
                 if prior == Prior::Absent { Purpose::NewPut } else { Purpose::RepeatedPut };
-            let task = Task { id: id.clone(), generation: held.generation, level: held.level };
+            let task = Task::of(&id, &held);
             replica.is_none().then(|| member.replicator.copy(task, purpose, None))
         });
         let (reported, recollection) =

@@ -11,6 +11,10 @@ use crate::net::{Body, NetStats};
 use crate::store::StoreStats;
 use crate::wire::{RecordHead, RecordKind};
 
+/// What a node says to any other control message. One of the first release says it to the later ones too.
+pub(super) const UNKNOWN_CALL: &str =
+    "this is a node, not a master, and does not know that request";
+
 /// The control messages that a node answers.
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]

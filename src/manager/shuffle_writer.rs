@@ -5,7 +5,6 @@ use std::time::Instant;
 use std::{fmt, io, thread};
 
 use bytes::Bytes;
-use log::warn;
 use parking_lot::Mutex;
 
 use super::Error;
@@ -118,14 +117,12 @@ impl ShuffleWriter {
         if factor > 1
             && let Some(held) = node.store.raise_replication(&id, factor)
         {
-            let task = Task { id: id.clone(), generation: held.generation, level: held.level };
+            let task = Task::of(&id, &held);
             let elsewhere = node
                 .member
                 .as_ref()
                 .and_then(|member| member.replicator.copy(task, Purpose::TopUp, None).wait().ok());
-            if elsewhere.unwrap_or(0) < factor - 1 {
-                warn!("map output {id} is on {} of {factor} nodes", elsewhere.unwrap_or(0) + 1);
-            }
+            node.activity.note_copies(&id, elsewhere.unwrap_or(0).saturating_add(1), factor);
         }
         Ok((status, outline))
     }

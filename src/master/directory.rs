@@ -14,6 +14,7 @@ use super::removals::{Removal, Removals};
 use super::{BlockReport, Location, MasterError, Order, OutputMark};
 use crate::block::{BlockId, BlockKind, BlockSelector, BlockStatus, MapStatus, Outline, Verdict};
 use crate::net::ConnectionManagerId;
+use crate::throttle::Throttle;
 
 const ORDERS_PER_ANSWER: usize = 4096;
 /// The wait between two repairs of a block starts at the node timeout, and doubles this often.
@@ -30,6 +31,8 @@ pub(crate) struct Directory {
     now: Instant,
     stamp: u64,
     first_stamp: u64,
+    last_joined: u64,
+    warnings: Throttle,
     /// How long the master has been running. Nodes cannot be blamed for silence while it was not.
     awake: Duration,
     /// No node expires before this.
@@ -85,6 +88,8 @@ impl Directory {
             now,
             stamp,
             first_stamp: stamp,
+            last_joined: 0,
+            warnings: Throttle::default(),
             winners: Winners::default(),
             awake,
             next_expiry,
@@ -141,6 +146,7 @@ impl Directory {
             has_reported: false,
         };
         self.index_of.insert(id, self.nodes.insert(node));
+        self.last_joined = self.stamp;
         self.copies.check_all_lacking(self.now);
     }
 
@@ -158,7 +164,11 @@ impl Directory {
         reports: &[BlockReport],
     ) -> Result<Option<Vec<Order>>, MasterError> {
         let answer = match reports.first().and_then(|report| report.fact.as_deref()) {
-            Some(Fact::Remove(blocks)) => NoticeBody::Removed(self.remove(blocks)?),
+            Some(Fact::Clock) => NoticeBody::Clock(self.stamp),
+            Some(Fact::Remove { by, .. }) if *by < self.stamp => {
+                return Err(MasterError::Incomplete { known: Vec::new() });
+            }
+            Some(Fact::Remove { blocks, .. }) => NoticeBody::Removed(self.remove(blocks)?),
             Some(Fact::Census) => NoticeBody::Census(self.stats()),
             Some(Fact::Serving) => {
                 self.warm_at = self.awake + self.node_timeout;
@@ -326,7 +336,7 @@ impl Directory {
                 Fact::Joining { id, heard, horizon } => self.admit(index, id, *heard, *horizon),
                 Fact::Remembered(removal) => _ = self.remember(removal),
                 Fact::Standing(standing) => self.nodes[index].standing = *standing,
-                Fact::Remove(_) | Fact::Census | Fact::Serving => {}
+                Fact::Clock | Fact::Remove { .. } | Fact::Census | Fact::Serving => {}
             }
         }
         let (mut stale, mut verdicts) = (Vec::new(), Vec::new());
@@ -355,6 +365,7 @@ impl Directory {
             let (now, horizon) = (self.stamp, self.removals.horizon());
             orders.push(Order::notice(NoticeBody::News(News {
                 now,
+                last_joined: self.last_joined,
                 horizon,
                 floor,
                 removals,
@@ -511,7 +522,7 @@ impl Directory {
             {
                 block.failed_repairs =
                     block.failed_repairs.checked_add(1).unwrap_or(MOST_DOUBLINGS + 1);
-                if block.failed_repairs == MOST_DOUBLINGS {
+                if block.failed_repairs == MOST_DOUBLINGS && self.warnings.lets_pass(self.now) {
                     warn!(
                         "block {id} is on {} of {} nodes: no other takes it for now",
                         block.holders.len(),

@@ -28,7 +28,12 @@ pub(crate) enum Fact {
     Remembered(Removal),
     Standing(Standing),
     /// This and those below are each a report of their own, and need not come from a node.
-    Remove(BlockSelector),
+    Clock,
+    /// It is void after that stamp, so that one which its caller has given up on takes no later put.
+    Remove {
+        blocks: BlockSelector,
+        by: u64,
+    },
     Census,
     /// The master has begun to serve at an address where another may have had nodes.
     Serving,
@@ -57,12 +62,15 @@ pub(crate) enum NoticeBody {
     News(News),
     Removed(Removed),
     Census(MasterStats),
+    Clock(u64),
 }
 
 /// The answer to each report of a node that has joined.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct News {
     pub now: u64,
+    /// The stamp at which a node last joined.
+    pub last_joined: u64,
     pub horizon: u64,
     /// The node has missed removals that are forgotten, so what it got before this stamp must go.
     pub floor: u64,
@@ -121,7 +129,7 @@ impl Notice {
                     }
                 }
             }
-            NoticeBody::Census(_) => {}
+            NoticeBody::Census(_) | NoticeBody::Clock(_) => {}
         }
     }
 }

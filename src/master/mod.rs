@@ -27,7 +27,7 @@ pub use interface::BlockManagerMaster;
 pub use local::LocalMaster;
 pub(crate) use protocol::BLOCKS_PER_CALL;
 pub use questions::stats_of;
-pub(crate) use questions::{ASK_AGAIN_AFTER, PATIENCE_FOR_NODES, once_complete, tell};
+pub(crate) use questions::{ASK_AGAIN_AFTER, PATIENCE_FOR_NODES, once_complete, remove_at};
 pub use remote::RemoteMaster;
 #[cfg(test)]
 pub(crate) use remote::seen_from_afar;

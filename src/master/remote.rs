@@ -80,7 +80,12 @@ impl RemoteMaster {
                 peer,
             ))
         };
-        if self.waits_for_nodes { once_complete(ask) } else { ask() }
+        // A removal is not sent again as it is, since it is valid only for a moment.
+        if self.waits_for_nodes && !matches!(call, Call::Report(_)) {
+            once_complete(ask)
+        } else {
+            ask()
+        }
     }
 
     fn call_for_nodes(&self, call: Call<'_>) -> Result<Vec<ConnectionManagerId>, MasterError> {

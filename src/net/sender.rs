@@ -178,6 +178,10 @@ impl MessageSender {
         self.shared.mailbox.send(Command::SetDialect(peer, dialect));
     }
 
+    pub(crate) fn ack_timeout(&self) -> Duration {
+        self.ack_timeout
+    }
+
     pub(crate) fn node_id(&self) -> &str {
         &self.shared.node_id
     }

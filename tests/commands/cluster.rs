@@ -149,15 +149,15 @@ fn a_restarted_master_calls_no_block_missing_and_ends_no_removal_before_its_node
         "--metrics",
         "127.0.0.1:0",
     ]));
-    let commands = [["get", "read"], ["rm", "removed"]]
+    let commands = [["get", "read"], ["rm", "removed"], ["ls", "rea"]]
         .map(|words| blockwire(&words).args(["--master", &master.address]).spawn().unwrap());
-    eventually(|| master.http_get("/metrics").1.contains("blockwire_peers 2"));
+    eventually(|| master.http_get("/metrics").1.contains("blockwire_peers 3"));
     run(&["status", "--master", &master.address]).prints("has not heard from all its nodes");
 
     node.signal(Signal::CONT);
     assert_eq!(
         commands.map(|command| Run::from(command.wait_with_output().unwrap()).ok()),
-        [&b"x"[..], b"removed 1 copy\n"]
+        [&b"x"[..], b"removed 1 copy\n", format!("read\t1\t{}=disk\n", node.address).as_bytes()]
     );
 }
 
@@ -297,4 +297,15 @@ fn ls_goes_through_every_page_and_rm_takes_a_prefix() {
     run(&["ls", "--master", &master.address])
         .prints(&nodes[1].address)
         .fails(1, "the list is not complete");
+}
+
+#[test]
+fn a_removal_that_has_failed_takes_no_later_put() {
+    let master = Daemon::start(&mut blockwire(&["master", "--listen", "127.0.0.1:0"]));
+    let node = Daemon::serve(&["--master", &master.address]);
+    master.signal(Signal::STOP);
+    run(&["rm", "--master", &master.address, "--prefix", "a", "--timeout", "1s"]).exits(1);
+    put(&node, "after", "DISK_ONLY", b"x");
+    master.signal(Signal::CONT);
+    eventually(|| run(&["get", "--master", &master.address, "after"]).out == "x");
 }

@@ -68,3 +68,13 @@ fn metrics_probes_and_status_follow_a_node_and_its_master() {
     });
     assert_eq!(node.http_get("/healthz").0, 200);
 }
+
+#[test]
+fn clients_that_say_nothing_are_closed_and_keep_no_probe_waiting() {
+    let node = Daemon::serve(&["--metrics", "127.0.0.1:0"]);
+    let mut idle = Vec::from_iter(
+        (0..100).map(|_| std::net::TcpStream::connect(node.metrics.as_ref().unwrap()).unwrap()),
+    );
+    assert_eq!(node.http_get("/healthz").0, 200);
+    idle[..60].iter_mut().for_each(crate::support::mock::expect_closed);
+}

@@ -333,3 +333,29 @@ fn two_holders_that_leave_at_once_do_not_count_on_each_other() {
     });
     assert!(c.contains(&id("a")));
 }
+
+#[test]
+fn a_leaving_node_does_not_count_on_a_listed_holder_that_is_dead() {
+    let (cluster, dead) = (Cluster::new(), crate::support::mock::ClosedPort::new());
+    let [leaving, staying] = cluster.nodes();
+    let status = leaving.put(&id("a"), "x", ONCE).unwrap().status;
+    cluster
+        .0
+        .register(dead.id())
+        .and_then(|dead| cluster.0.report(dead, &[BlockReport::new(id("a"), status, 1)]))
+        .unwrap();
+    assert!(leaving.decommission(PATIENCE).saved == 1 && staying.contains(&id("a")));
+}
+
+#[test]
+fn a_slow_peer_is_handed_few_blocks() {
+    let (cluster, listener) = (Cluster::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let slow = cluster.node_with(|config| {
+        config.net.advertise =
+            Some(ConnectionManagerId::from(listener.local_addr().unwrap()).into())
+    });
+    Relay::on(listener, slow.connection_manager().id()).slow_down(FORTH, 400);
+    let [leaving, _fast] = cluster.nodes();
+    (0..24).for_each(|n| drop(leaving.put(&BlockId::task_result(n), noise(n, MIB), ONCE).unwrap()));
+    assert!(leaving.decommission(PATIENCE).saved == 24 && slow.list().len() < 5);
+}

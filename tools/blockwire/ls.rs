@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use blockwire::master::BlockManagerMaster;
-use blockwire::{BlockClient, BlockId, BlockStatus, ConnectionManagerId};
+use blockwire::{BlockId, BlockSelector, BlockStatus, ConnectionManagerId};
 use serde_json::json;
 
 use crate::options::{Dial, Target};
@@ -34,8 +34,9 @@ type Copies = Vec<(ConnectionManagerId, BlockStatus)>;
 
 pub fn run(Args { prefix, target, json, dial }: Args) -> Result<ExitCode> {
     let (connections, node, master) = target.connect(&dial)?;
-    let client = BlockClient::new(connections.sender());
-    let nodes = master.as_ref().map_or(Ok(vec![node]), BlockManagerMaster::nodes)?;
+    let client = dial.surveying(&connections);
+    let nodes = master
+        .map_or(Ok(vec![node]), |master| master.holders(&BlockSelector::Prefix(prefix.clone())))?;
     let (mut blocks, mut failures) = (BTreeMap::<BlockId, Copies>::new(), Vec::new());
     let mut pages =
         Vec::from_iter(nodes.into_iter().map(|node| (node, client.list_async(node, &prefix, 0))));

@@ -9,7 +9,8 @@ use anyhow::{Context, Result};
 use blockwire::master::RemoteMaster;
 use blockwire::net::{Certificates, Encryption};
 use blockwire::{
-    Address, ConnectionManager, ConnectionManagerId, Dialect, NetConfig, NetError, Secret,
+    Address, BlockClient, ConnectionManager, ConnectionManagerId, Dialect, NetConfig, NetError,
+    Secret,
 };
 
 /// Where `serve` listens, and where the other commands look for it.
@@ -130,6 +131,13 @@ impl Dial {
         config.ack_timeout = self.timeout;
         config.connect_timeout = config.connect_timeout.min(self.timeout);
         Ok((ConnectionManager::start(config)?, peer))
+    }
+
+    /// A client for asking every node, of which one that is stopped should not hold the answer up.
+    pub fn surveying(&self, connections: &ConnectionManager) -> BlockClient {
+        BlockClient::new(
+            connections.sender().with_ack_timeout(self.timeout.min(Duration::from_secs(5))),
+        )
     }
 }
 

@@ -61,7 +61,7 @@ pub fn run(Args { block, file, node, level, dial }: Args) -> Result<ExitCode> {
     }
     if receipt.copies < level.replication() {
         bail!(
-            "block {block} is stored, but with only {} of {} copies: too few other nodes took it",
+            "block {block} is stored, but with only {} of {} copies: too few other nodes took it, as the node's log explains",
             receipt.copies,
             level.replication()
         );

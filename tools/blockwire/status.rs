@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use blockwire::master::{BlockManagerMaster, MasterStats, stats_of};
-use blockwire::{BlockClient, ConnectionManagerId, Error, Membership, NodeStatus, TierStats};
+use blockwire::{ConnectionManagerId, Error, Membership, NodeStatus, TierStats};
 use indicatif::HumanBytes;
 use serde_json::json;
 
@@ -46,7 +46,7 @@ type Answer = (ConnectionManagerId, Result<NodeStatus, Error>);
 
 pub fn run(Args { target, json, dial }: Args) -> Result<ExitCode> {
     let (connections, node, master) = target.connect(&dial)?;
-    let client = BlockClient::new(connections.sender());
+    let client = dial.surveying(&connections);
     let census = master.as_ref().map(|master| stats_of(master)).transpose()?.flatten();
     let answers: Vec<Answer> = match master {
         Some(master) => {

@@ -17,11 +17,7 @@ const REPLICATION_TIMEOUT: Duration = Duration::from_secs(10);
 pub fn begin(world: &mut World, party: Party, id: &BlockId, purpose: Purpose, waiter: CopyWaiter) {
     let node = &mut world.nodes[party];
     let (held, heard) = (node.store.get(id).unwrap(), node.recollection.heard());
-    let task = Task {
-        id: id.clone(),
-        generation: held.description.generation,
-        level: held.description.level,
-    };
+    let task = Task::of(id, &held.description);
     node.copier.begin(task, purpose, world.clock.now, |payload| {
         payload.content = payload.content.or((purpose == Purpose::NewPut).then_some(held.content));
         payload.heard_at_start = payload.heard_at_start.max(heard);
@@ -84,7 +80,7 @@ pub fn drive(world: &mut World, party: Party) {
 
 fn send(world: &mut World, party: Party, job: JobId, peer: ConnectionManagerId) {
     let (node, to) = (&world.nodes[party], party_at(party, peer));
-    let (Task { id, generation, level }, payload) = node.copier.job(job);
+    let (Task { id, generation, level, .. }, payload) = node.copier.job(job);
     let held = node.store.get(id).filter(|held| held.description.generation == *generation);
     let held = held.filter(|held| !id.is_map_output() || held.verdict != Verdict::Open);
     let conclude = move |world: &mut World, sent| {

@@ -43,7 +43,7 @@ pub fn put(world: &mut World, party: Party, id: &BlockId, factor: u8) {
 
 pub fn remove(world: &mut World, party: Party, blocks: BlockSelector) {
     let take = move |world: &mut World| {
-        let report = BlockReport::of(Fact::Remove(blocks.clone()));
+        let report = BlockReport::of(Fact::Remove { blocks: blocks.clone(), by: u64::MAX });
         let Order::Notice(notice) =
             world.directory().report(listed_address(MASTER), &[report]).ok()??.pop()?
         else {
@@ -93,7 +93,7 @@ struct Read {
 
 pub fn read(world: &mut World, party: Party, id: BlockId) {
     let removed_at = world.model.removed_at(&id, &world.known_to_master);
-    let failover = Failover::new(Vec::new(), true, FAILOVER_TIMEOUT);
+    let failover = Failover::new(Vec::new(), true, FAILOVER_TIMEOUT, Duration::from_secs(30));
     take_step(
         world,
         Read { party, id, began: world.clock.now, failover, removed_at, first_listed: None },
@@ -188,7 +188,8 @@ fn generation_at(world: &World, party: Party, id: &BlockId) -> Option<u64> {
 
 pub fn leave(world: &mut World, party: Party) {
     world.nodes[party].is_leaving = true;
-    world.nodes[party].copier.begin_leaving();
+    let copier = &mut world.nodes[party].copier;
+    copier.begin_leaving(copier.peers().to_vec());
     reports::reported(world, party, move |world, _| {
         let ids = Vec::from_iter(world.nodes[party].store.blocks.borrow().keys().cloned());
         for id in ids {

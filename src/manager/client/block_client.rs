@@ -393,7 +393,12 @@ impl BlockClient {
         &self,
         holders: Vec<ConnectionManagerId>,
     ) -> Failover<Error> {
-        Failover::new(holders, self.lookup.is_some(), self.sender.config().failover_timeout)
+        Failover::new(
+            holders,
+            self.lookup.is_some(),
+            self.sender.config().failover_timeout,
+            self.sender.ack_timeout(),
+        )
     }
 
     /// The same client, whose requests fail once their peer has been silent for `limit`.

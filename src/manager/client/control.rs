@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 
 use super::retry::Exchange;
 use crate::manager::Error;
-use crate::manager::protocol::NodeCall;
+use crate::manager::protocol::{NodeCall, UNKNOWN_CALL};
 use crate::net::{AckUse, Body, ConnectionManagerId, NetError, Resolver};
 use crate::wire::control;
 
@@ -21,7 +21,13 @@ impl<T: DeserializeOwned + Send + 'static> Exchange for Control<T> {
 
     fn finish(self, peer: ConnectionManagerId, ack: Result<Bytes, NetError>) -> Option<Self> {
         let decode = |ack| control::decode(ack).map_err(|cause| Error::NotANode { peer, cause });
-        self.resolver.settle(ack.map_err(Error::Net).and_then(decode));
+        let explain = |cause| match cause {
+            NetError::Remote { text, .. } if text.starts_with(UNKNOWN_CALL) => {
+                NetError::NoLink { peer }
+            }
+            other => other,
+        };
+        self.resolver.settle(ack.map_err(explain).map_err(Error::Net).and_then(decode));
         None
     }
 }

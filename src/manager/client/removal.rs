@@ -6,7 +6,7 @@ use super::BlockClient;
 use crate::block::BlockSelector;
 use crate::manager::Error;
 use crate::manager::protocol::NodeCall;
-use crate::master::{BlockManagerMaster, Fact, NoticeBody, once_complete, tell};
+use crate::master::{BlockManagerMaster, once_complete, remove_at};
 use crate::net::ConnectionManagerId;
 
 /// Enough for a replica, and a repair from that replica. Puts that keep coming cannot prolong it.
@@ -24,9 +24,7 @@ impl BlockClient {
         blocks: impl Into<BlockSelector>,
     ) -> Result<usize, Error> {
         let blocks = blocks.into();
-        let Some(NoticeBody::Removed(removed)) =
-            once_complete(|| tell(master, Fact::Remove(blocks.clone())))?
-        else {
+        let Some(removed) = remove_at(master, &blocks)? else {
             return self.remove_in_rounds(master, &blocks, None);
         };
         if !removed.are_all_members {

@@ -37,6 +37,8 @@ pub struct ShuffleBlock {
     pieces: Option<Box<Pieces>>,
 }
 
+type Delivered = Option<(ConnectionManagerId, Bytes)>;
+
 pub(super) struct Pieces {
     client: BlockClient,
     _cancel: CancelOnDrop,
@@ -47,7 +49,7 @@ pub(super) struct Pieces {
     /// What has not been asked for, and the size of each piece of that.
     unasked: std::ops::Range<u64>,
     step: u64,
-    open: VecDeque<(u64, Promise<Option<(ConnectionManagerId, Bytes)>, Error>)>,
+    open: VecDeque<(u64, Promise<Delivered, Error>)>,
     failure: Option<Error>,
 }
 
@@ -93,11 +95,7 @@ impl Pieces {
         Ok(())
     }
 
-    fn take(
-        &mut self,
-        len: u64,
-        outcome: Result<Option<(ConnectionManagerId, Bytes)>, Error>,
-    ) -> Result<Bytes, Error> {
+    fn take(&mut self, len: u64, outcome: Result<Delivered, Error>) -> Result<Bytes, Error> {
         let cause = match outcome {
             Ok(Some((holder, bytes))) if bytes.len() as u64 == len => {
                 self.holder = holder;

@@ -43,8 +43,7 @@ pub(in crate::manager) fn hand_over(
 
     let mut handover = Handover::default();
     if let Some(member) = member {
-        member.replicator.begin_leaving();
-        // Two holders that leave at once must not each count on the other.
+        member.replicator.begin_leaving(left() / 4); // Two holders that leave at once must not each count on the other.
         let _ = member.reporter.heartbeat_now().wait_timeout(left() / 4);
         let (mut moving, mut bytes) = (VecDeque::<(BlockId, u64, Promise<u8, Error>)>::new(), 0);
         loop {
@@ -55,7 +54,7 @@ pub(in crate::manager) fn hand_over(
                 && let Some(id) = blocks.next()
             {
                 let Some(held) = store.describe(&id) else { continue };
-                let task = Task { id: id.clone(), generation: held.generation, level: held.level };
+                let task = Task::of(&id, &held);
                 bytes += held.status.size();
                 moving.push_back((
                     id,

@@ -94,8 +94,30 @@ impl Replicator {
         }
     }
 
-    pub(super) fn begin_leaving(&self) {
-        self.copier.lock().begin_leaving();
+    /// First finds out which peers answer, since the master goes on listing one that has just died.
+    pub(super) fn begin_leaving(&self, patience: Duration) {
+        let client = BlockClient::new(self.sender.clone()).with_retries(0, Duration::ZERO);
+        let (deadline, nodes) = (
+            Instant::now() + patience.min(self.sender.config().failover_timeout),
+            self.copier.lock().peers().to_vec(),
+        );
+        let probes =
+            Vec::from_iter(nodes.into_iter().map(|node| (node, client.status_async(node))));
+        let is_alive = |probe: Promise<_, _>| {
+            matches!(
+                probe.wait_timeout(deadline.saturating_duration_since(Instant::now())),
+                Ok(Ok(_) | Err(Error::Net(NetError::Busy { .. })))
+            )
+        };
+        let confirmed = probes
+            .into_iter()
+            .filter_map(|(node, probe)| is_alive(probe).then_some(node))
+            .collect();
+        self.copier.lock().begin_leaving(confirmed);
+    }
+
+    pub(super) fn note_new_peers(self: &Arc<Self>) {
+        self.drive(|copier| copier.handle_new_peers(Instant::now()));
     }
 
     pub(super) fn note_heartbeat(self: &Arc<Self>) {
@@ -114,7 +136,7 @@ impl Replicator {
             match action {
                 Action::Send { job, peer, after_report: false } => this.send(job, peer),
                 Action::Send { job, peer, .. } => {
-                    self.reporter.heartbeat_now().then(move |_| this.send(job, peer));
+                    self.reporter.heartbeat_now().then(move |_| this.send_again(job, peer));
                 }
                 Action::Locate(blocks) => this.locate(blocks),
                 Action::ListPeers => self.thread.run(move || this.list_peers()),
@@ -189,6 +211,15 @@ impl Replicator {
                 });
             }
         });
+    }
+
+    fn send_again(self: Arc<Self>, job: JobId, peer: ConnectionManagerId) {
+        let task = self.copier.lock().job(job).0.clone();
+        if self.store.birth_of(&task.id, task.generation).is_some() {
+            self.send(job, peer);
+        } else {
+            self.drive(|copier| copier.handle_sent(job, peer, Sent::Unreadable, Instant::now()));
+        }
     }
 
     fn source_of(&self, task: &Task) -> Option<Source> {

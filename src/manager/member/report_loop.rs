@@ -76,6 +76,9 @@ impl ReportLoop {
                     );
                     self.clean_up(duties.cleanup, cleanups);
                     self.replicator.repair(duties.repairs);
+                    if duties.has_new_peers {
+                        self.replicator.note_new_peers();
+                    }
                 }
             }
         }

@@ -14,7 +14,7 @@ use self::reply::{BatchReply, MOST_HELD, WHOLE};
 use self::spool::PutSpool;
 use super::activity::Operation;
 use super::node::{Node, Put, Start};
-use super::protocol::{NodeCall, is_most_of, unpinned};
+use super::protocol::{NodeCall, UNKNOWN_CALL, is_most_of, unpinned};
 use super::{BlockPage, Error, PutReport};
 use crate::block::{BlockId, StorageLevel};
 use crate::budget::{Account, Permit};
@@ -325,8 +325,7 @@ impl BlockManagerWorker {
             Ok(NodeCall::Identify { id }) => {
                 responder.reply(control::encode(&(id == self.sender.node_id())));
             }
-            Err(_) => responder
-                .answer(Err("this is a node, not a master, and does not know that request".into())),
+            Err(_) => responder.answer(Err(UNKNOWN_CALL.into())),
         }
     }
 }

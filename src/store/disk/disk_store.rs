@@ -6,11 +6,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
-use log::warn;
+
 use parking_lot::{Mutex, MutexGuard};
 use rustix::process::{Resource, getrlimit};
 
@@ -38,7 +37,7 @@ pub(in crate::store) struct DiskStore {
     pub(super) quota: Quota,
     index: Account,
     files_begun: AtomicU64,
-    warned_at: Mutex<Option<Instant>>,
+
     open_outputs: Mutex<Vec<Weak<StoredFile>>>,
     /// A quarter of the descriptors that the process may have.
     most_open_outputs: usize,
@@ -76,7 +75,7 @@ impl DiskStore {
             quota: Quota::new(quota, tmpfs, budget),
             index: budget.file_index.clone(),
             files_begun: 0.into(),
-            warned_at: Mutex::default(),
+
             open_outputs: Mutex::default(),
             most_open_outputs: getrlimit(Resource::Nofile)
                 .current
@@ -207,14 +206,5 @@ impl DiskStore {
 
     fn owners_of(&self, id: &BlockId) -> MutexGuard<'_, HashMap<BlockId, (u64, Root)>> {
         self.owners[FixedState::default().hash_one(id) as usize % self.owners.len()].lock()
-    }
-
-    /// A peer hears of its own put's failure, but the operator has to learn that a disk is failing.
-    pub(super) fn warn_of(&self, error: &StoreError) {
-        let mut warned_at = self.warned_at.lock();
-        if warned_at.is_none_or(|warned| warned.elapsed() > Duration::from_secs(60)) {
-            *warned_at = Some(Instant::now());
-            warn!("{error}");
-        }
     }
 }

@@ -11,6 +11,7 @@ use super::scratch::ScratchDir;
 use super::space::FileSystem;
 use crate::block::BlockId;
 use crate::store::StoreError;
+use crate::throttle::Throttle;
 
 const SUBDIRECTORIES: usize = 64;
 /// File systems allow 255 bytes, and a shortened name needs room for its ending.
@@ -25,6 +26,7 @@ pub(super) type Root = u16;
 pub(super) struct DiskBlockManager {
     dirs: Vec<(ScratchDir, FileSystem)>,
     failed_at: Mutex<Vec<Option<Instant>>>,
+    warnings: Vec<Throttle>,
     /// Held for reading while a file is made, so that none appears after the directories are deleted.
     is_closed: RwLock<bool>,
 }
@@ -49,7 +51,15 @@ impl DiskBlockManager {
             warn!("{error}");
         }
         let failed_at = Mutex::new(vec![None; dirs.len()]);
-        failure.map_or(Ok(Self { dirs, failed_at, is_closed: RwLock::new(false) }), Err)
+        failure.map_or(
+            Ok(Self {
+                warnings: dirs.iter().map(|_| Throttle::default()).collect(),
+                dirs,
+                failed_at,
+                is_closed: RwLock::new(false),
+            }),
+            Err,
+        )
     }
 
     /// Where a file of that name should go, apart from the roots that it has `tried`: where Spark
@@ -65,8 +75,12 @@ impl DiskBlockManager {
         })
     }
 
-    pub fn note_failure(&self, root: Root) {
+    /// A peer hears of its own put's failure, but the operator has to learn that a disk is failing.
+    pub fn note_failure(&self, root: Root, error: &StoreError) {
         self.failed_at.lock()[usize::from(root)] = Some(Instant::now());
+        if self.warnings[usize::from(root)].lets_pass(Instant::now()) {
+            warn!("{error}");
+        }
     }
 
     pub fn directory_of(&self, name: &str, root: Root) -> PathBuf {

@@ -246,8 +246,7 @@ impl FileWriter {
         while let Err(error @ (DiskFull { .. } | NoInodes { .. } | TmpfsFull { .. } | Io { .. })) =
             &outcome
         {
-            self.disk.warn_of(error);
-            self.disk.layout().note_failure(self.root);
+            self.disk.layout().note_failure(self.root, error);
             self.tried.push(self.root);
             let next = self.disk.layout().root_for(self.id.name(), &self.tried);
             let (Some(root), Some(Target::Own(_))) = (next, &self.target) else { break };
@@ -285,8 +284,7 @@ impl FileWriter {
             .map_or(Ok(()), close)
             .map_err(|cause| StoreError::from_io(&self.path, cause))
             .inspect_err(|error| {
-                self.disk.warn_of(error);
-                self.disk.layout().note_failure(self.root);
+                self.disk.layout().note_failure(self.root, error);
             })
     }
 

@@ -29,7 +29,7 @@ pub(crate) struct OutputWriter {
     /// `None` only once it is committed.
     ordered: Option<Ordered>,
     held: Option<Records>,
-    spill: Option<(Buffered, Vec<(Range<u64>, u32)>)>,
+    spill: Option<Spill>,
     /// After a failed write the output has a hole, so it must not be committed.
     failure: Option<StoreError>,
 }
@@ -39,6 +39,9 @@ pub(crate) struct Committed {
     pub prior: Prior,
     pub output: HeldOutput,
 }
+
+/// A file of sorted runs, and where each lies with its checksum.
+type Spill = (Buffered, Vec<(Range<u64>, u32)>);
 
 /// The file, as far as it is in its final order.
 struct Ordered {
