@@ -244,7 +244,7 @@ fn shuffle(reducers: u32, records: usize) -> Result<()> {
     };
     let [separate, consolidated] = side_by_side([&|| write(false), &|| write(true)])?;
     println!(
-        "shuffle write of 100-byte records to {reducers} reducers: {separate:.2} GB/s in a file each, {consolidated:.2} GB/s consolidated"
+        "shuffle write of 100-byte records to {reducers} reducers: {separate:.2} GB/s in one file, {consolidated:.2} GB/s consolidated"
     );
     Ok(())
 }

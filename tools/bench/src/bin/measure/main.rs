@@ -3,11 +3,13 @@
 mod calls;
 mod cluster;
 mod commands;
+mod flight;
 mod hostile;
 mod link;
 mod local;
 mod resident;
 mod rig;
+mod shuffle;
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
@@ -41,6 +43,12 @@ enum Topic {
     Resident,
     /// Replication, the fetcher, 100 nodes and a master with a million blocks
     Cluster,
+    /// Whole shuffles beside a plain write
+    Shuffle,
+    /// Shuffles beside one on Arrow Flight
+    Flight,
+    /// A block of 3 GiB, and ten million small ones
+    Scale,
     /// A 1 GiB file beside a plain TCP copy, start-up and the word count
     Commands,
     /// 5,000 peers, and 2,000 malformed streams
@@ -70,6 +78,9 @@ fn main() -> Result<()> {
         Topic::Local => local::run(),
         Topic::Resident => resident::run(),
         Topic::Cluster => cluster::run(),
+        Topic::Shuffle => shuffle::whole(),
+        Topic::Flight => flight::run(),
+        Topic::Scale => shuffle::scale(),
         Topic::Commands => commands::run(),
         Topic::Hostile => hostile::run(),
         Topic::Soak => hostile::soak(),
