@@ -22,6 +22,7 @@
 //! | Write and fetch a shuffle | [`ShuffleWriter`], [`ShuffleFetcher`] |
 //! | Send messages of your own | [`ConnectionManager`] |
 //! | Keep the directory in your own scheduler | [`master::BlockManagerMaster`] |
+//! | Serve the shuffle of Spark 3.5 and 4 | `shuffle_service`, behind the feature of that name |
 //! | Read or write the protocol yourself | [`wire`] |
 //!
 //! The library needs no async runtime. Calls that do not wait return a [`Promise`], which any
@@ -33,10 +34,13 @@ mod block;
 mod budget;
 mod buffer;
 mod cluster;
+mod latency;
 mod manager;
 pub mod master;
 pub mod net;
 mod reactor;
+#[cfg(feature = "shuffle-service")]
+pub mod shuffle_service;
 mod store;
 mod text;
 mod threads;
@@ -48,11 +52,11 @@ pub use block::{
     RawLevel, StorageLevel,
 };
 pub use bytes::Bytes;
+pub use latency::Latency;
 pub use manager::{
     ActivityStats, BlockClient, BlockManager, BlockPage, BlockStream, Config, Error, FetchConfig,
-    FetchStream, Fetcher, Handover, Latency, Master, Membership, NodeStatus, Offline, Online,
-    Operation, PutReceipt, PutReport, ReducerWriter, Refusals, ShuffleBlock, ShuffleFetcher,
-    ShuffleWriter,
+    FetchStream, Fetcher, Handover, Master, Membership, NodeStatus, Offline, Online, Operation,
+    PutReceipt, PutReport, ReducerWriter, Refusals, ShuffleBlock, ShuffleFetcher, ShuffleWriter,
 };
 pub use master::LocalMaster;
 pub use net::{

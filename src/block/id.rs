@@ -166,6 +166,19 @@ impl BlockId {
     }
 }
 
+/// The directory and the subdirectory in which Spark keeps a file, from the absolute value of Java's string hash.
+pub(crate) fn spark_placement(
+    name: &str,
+    directories: usize,
+    subdirectories: usize,
+) -> (usize, usize) {
+    let hash = name
+        .encode_utf16()
+        .fold(0_i32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
+    let hash = hash.checked_abs().unwrap_or(0) as usize;
+    (hash % directories, hash / directories % subdirectories)
+}
+
 fn spark_form(name: &str) -> Option<BlockKind<'_>> {
     if let Some(rest) = name.strip_prefix("input-") {
         let (stream, unique) = rest.split_once('-')?;

@@ -8,6 +8,7 @@ mod selector;
 mod status;
 mod table;
 
+pub(crate) use id::spark_placement;
 pub use id::{BlockId, BlockKind, EmptyBlockName};
 pub use level::{LevelError, RawLevel, StorageLevel};
 pub use map_status::MapStatus;

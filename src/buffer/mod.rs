@@ -1,6 +1,7 @@
 //! Memory for bytes on their way in and out.
 
 mod aligned;
+mod file_range;
 mod pages;
 mod part;
 mod pool;
@@ -9,6 +10,9 @@ mod send_queue;
 pub(crate) use self::aligned::{
     ALIGNMENT, aligned, aligned_at_any_size, copy_aligned, fill_aligned,
 };
+pub(crate) use self::file_range::FileRange;
+#[cfg(feature = "shuffle-service")]
+pub(crate) use self::file_range::read_if_cached;
 pub(crate) use self::part::{PagePipe, Pages, Part};
 pub(crate) use pool::{Buffer, BufferPool};
 pub(crate) use send_queue::{COPY_BELOW, SendQueue};

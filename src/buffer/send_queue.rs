@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use bytes::{Buf, Bytes};
 
+use super::file_range::FileRange;
 use super::part::Pages;
 
 /// Below this size, copying bytes costs less than giving the kernel another slice.
@@ -26,6 +27,7 @@ enum Segment {
     Copied(Range<usize>),
     Shared(Bytes),
     Pages(Pages),
+    File(FileRange),
 }
 
 impl SendQueue {
@@ -74,6 +76,26 @@ impl SendQueue {
         self.segments.push_back(Segment::Pages(pages));
     }
 
+    #[cfg_attr(not(feature = "shuffle-service"), allow(dead_code))]
+    pub fn push_file(&mut self, range: FileRange) {
+        self.len += range.len();
+        self.segments.push_back(Segment::File(range));
+    }
+
+    /// If a range of a file comes next, has `send` write some of it.
+    pub fn send_file(
+        &mut self,
+        send: impl FnOnce(&FileRange) -> io::Result<usize>,
+    ) -> Option<io::Result<usize>> {
+        let Some(Segment::File(range)) = self.segments.front() else { return None };
+        Some(send(range).and_then(|written| self.advance(written)))
+    }
+
+    /// Whether all that the next write takes is only the head of what a file holds.
+    pub fn is_before_file(&self) -> bool {
+        matches!(self.segments.get(1), Some(Segment::Pages(_) | Segment::File(_)))
+    }
+
     /// If pages come next, has `send` write some of them.
     pub fn send_pages(
         &mut self,
@@ -91,7 +113,7 @@ impl SendQueue {
             *slice = IoSlice::new(match segment {
                 Segment::Copied(range) => &self.copied[range.clone()],
                 Segment::Shared(bytes) => bytes,
-                Segment::Pages(_) => break,
+                Segment::Pages(_) | Segment::File(_) => break,
             });
             count += 1;
         }
@@ -120,6 +142,8 @@ impl SendQueue {
                     pages.len -= count;
                     return;
                 }
+                Segment::File(range) if count < range.len() => return range.advance(count),
+                Segment::File(range) => count -= range.len(),
                 Segment::Pages(pages) => count -= pages.len,
                 Segment::Copied(range) => count -= range.len(),
                 Segment::Shared(bytes) => count -= bytes.len(),

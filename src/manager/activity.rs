@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::block::BlockId;
+use crate::latency::Latency;
 use crate::store::StoreError;
 use crate::throttle::Throttle;
 
@@ -62,17 +63,6 @@ pub enum Operation {
     Report,
 }
 
-/// A histogram of durations.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Latency {
-    /// For each of [`BOUNDS`](Self::BOUNDS), those that took longer than the one before and no longer
-    /// than it. The last count is of those that took longer still.
-    pub counts: [u64; Latency::BOUNDS.len() + 1],
-    /// Their sum.
-    pub total: Duration,
-}
-
 impl ActivityStats {
     /// How long `operation` has taken.
     pub fn latency(&self, operation: Operation) -> Latency {
@@ -90,18 +80,6 @@ impl Operation {
         (Self::Replicate, "replicate"),
         (Self::Report, "report"),
     ];
-}
-
-impl Latency {
-    /// From 4 µs to 17 s, each four times the last.
-    pub const BOUNDS: [Duration; 12] = {
-        let (mut bounds, mut at) = ([Duration::ZERO; 12], 0);
-        while at < bounds.len() {
-            bounds[at] = Duration::from_micros(4 << (2 * at));
-            at += 1;
-        }
-        bounds
-    };
 }
 
 /// Clones share one set of counters.
@@ -166,10 +144,7 @@ impl Activity {
     }
 
     fn record(&self, operation: Operation, began: Instant) {
-        let took = began.elapsed();
-        let latency = &mut self.stats.lock().latencies[operation as usize];
-        latency.counts[Latency::BOUNDS.partition_point(|&bound| bound < took)] += 1;
-        latency.total += took;
+        self.stats.lock().latencies[operation as usize].record(began.elapsed());
     }
 }
 

@@ -14,7 +14,7 @@ mod protocol;
 mod shuffle_writer;
 mod worker;
 
-pub use activity::{ActivityStats, Latency, Operation, Refusals};
+pub use activity::{ActivityStats, Operation, Refusals};
 pub use block_manager::{BlockManager, Offline, Online};
 pub use client::{BlockClient, BlockStream, PutReceipt};
 pub use config::{Config, Master};

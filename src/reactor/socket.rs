@@ -110,7 +110,10 @@ impl Socket {
 
     /// Writes once. 0 means that nothing went.
     pub fn write(&mut self, queue: &mut SendQueue) -> io::Result<usize> {
-        let sent = queue.send_pages(|pages| self.transport.send_pages(pages));
+        let sent = queue
+            .send_pages(|pages| self.transport.send_pages(pages))
+            .or_else(|| queue.send_file(|range| self.transport.send_file(range)));
+        self.transport.expect_more(queue.is_before_file());
         sent.unwrap_or_else(|| queue.write_to(&mut Tapped(self))).or_else(|error| {
             self.may_write = may_try_again(error)?;
             Ok(0)

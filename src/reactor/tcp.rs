@@ -23,6 +23,7 @@ struct TcpTransport {
     stream: TcpStream,
     registry: Arc<Registry>,
     link: Link,
+    is_more_due: bool,
 }
 
 impl Tcp {
@@ -73,7 +74,7 @@ impl Tcp {
         #[cfg(target_os = "linux")]
         socket.set_tcp_user_timeout(Some(time))?;
         let registry = Arc::clone(&self.registry);
-        Ok(Box::new(TcpTransport { stream, registry, link }))
+        Ok(Box::new(TcpTransport { stream, registry, link, is_more_due: false }))
     }
 }
 
@@ -139,6 +140,16 @@ impl Transport for TcpTransport {
         Ok(splice(&*pages.pipe, None, &self.stream, None, pages.len, SpliceFlags::NONBLOCK)?)
     }
 
+    fn send_file(&mut self, range: &crate::buffer::FileRange) -> io::Result<usize> {
+        #[cfg(target_os = "linux")]
+        block_sigpipe();
+        range.send_to(&self.stream)
+    }
+
+    fn expect_more(&mut self, is_more_due: bool) {
+        self.is_more_due = is_more_due;
+    }
+
     fn is_established(&self) -> io::Result<bool> {
         // `peer_addr` alone would hide a refusal.
         if let Some(error) = self.stream.take_error()? {
@@ -179,7 +190,7 @@ impl Write for TcpTransport {
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         // `writev` would raise SIGPIPE, which kills a host program that does not ignore it.
         #[cfg(target_os = "linux")]
-        let flags = rustix::net::SendFlags::NOSIGNAL.bits() as i32;
+        let flags = libc::MSG_NOSIGNAL | if self.is_more_due { libc::MSG_MORE } else { 0 };
         #[cfg(not(target_os = "linux"))]
         let flags = 0;
         SockRef::from(&self.stream).send_vectored_with_flags(slices, flags)

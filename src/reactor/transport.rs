@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
 
-use crate::buffer::Pages;
+use crate::buffer::{FileRange, Pages};
 
 /// One direction of a TCP connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,6 +39,14 @@ pub(crate) trait Transport: Read + Write {
     fn send_pages(&mut self, _pages: &Pages) -> io::Result<usize> {
         Err(io::ErrorKind::Unsupported.into())
     }
+
+    /// Like a write of the range's bytes.
+    fn send_file(&mut self, _range: &FileRange) -> io::Result<usize> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Says whether more follows the next write at once, so that both can share a packet.
+    fn expect_more(&mut self, _is_more_due: bool) {}
 
     /// Whether it is encrypted, and its peer has proved itself.
     fn is_secured(&self) -> bool {

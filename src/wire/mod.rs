@@ -31,6 +31,7 @@ mod outputs;
 mod reassembler;
 mod record;
 pub mod sasl;
+pub mod service;
 pub mod tls;
 mod utf16;
 

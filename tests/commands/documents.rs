@@ -50,7 +50,7 @@ fn the_help_of_every_command_has_an_example() {
         .filter_map(|line| line.split_whitespace().next())
         .filter(|&name| name != "help")
         .collect();
-    assert_eq!(commands.len(), 11);
+    assert_eq!(commands.len(), 12);
     for command in commands {
         assert_mentions(
             run(&[command, "--help"]).out.split("Example").nth(1).unwrap_or(command),

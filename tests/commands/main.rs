@@ -10,4 +10,5 @@ mod documents;
 mod memory;
 mod monitoring;
 mod serve;
+mod shuffle_service;
 mod transfer;

@@ -6,6 +6,7 @@ pub mod mock;
 #[cfg(feature = "cli")]
 pub mod process;
 pub mod relay;
+pub mod spark_client;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};

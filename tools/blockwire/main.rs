@@ -19,7 +19,9 @@ mod put;
 mod replay;
 mod rm;
 mod serve;
+mod shuffle_service;
 mod size;
+mod spark_conf;
 mod status;
 
 use std::io;
@@ -29,6 +31,7 @@ use blockwire::NetError;
 use clap::Parser;
 
 /// Stores, replicates and moves named blocks of bytes, over the NIO protocol of Spark 1.0 to 1.5.
+/// Serves the shuffle of Spark 3.5 and 4.
 #[derive(Parser)]
 #[command(
     version,
@@ -42,6 +45,7 @@ enum Command {
     Ls(ls::Args),
     Master(master::Args),
     Status(status::Args),
+    ShuffleService(shuffle_service::Args),
     Conform(conform::Args),
     Decode(decode::Args),
     Replay(replay::Args),
@@ -58,6 +62,7 @@ fn main() -> ExitCode {
         Command::Ls(args) => ls::run(args),
         Command::Master(args) => master::run(args),
         Command::Status(args) => status::run(args),
+        Command::ShuffleService(args) => shuffle_service::run(args),
         Command::Conform(args) => conform::run(args),
         Command::Decode(args) => decode::run(args),
         Command::Replay(args) => replay::run(args),

@@ -2,6 +2,7 @@
 
 use blockwire::master::MasterStats;
 use blockwire::net::NetStats;
+use blockwire::shuffle_service::ServiceStats;
 use blockwire::{ActivityStats, Latency, Membership, NodeStatus, Operation, StoreStats};
 use prometheus::proto::{
     Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
@@ -52,6 +53,52 @@ impl Metrics {
             "master_nodes_lost_total",
             "Nodes dropped for their silence.",
             stats.nodes_lost as f64,
+        );
+        metrics
+    }
+
+    pub fn of_shuffle_service(stats: &ServiceStats) -> Self {
+        let mut metrics = Self::default();
+        for (name, help, count) in [
+            ("blocks", "Blocks sent. A batch counts each of its reducers.", stats.blocks),
+            ("chunks", "The chunks that they went in.", stats.chunks),
+            ("bytes", "Their bytes.", stats.bytes),
+            ("removed_files", "Files that drivers have had deleted.", stats.files_removed),
+            ("failures", "Calls and streams answered with a failure.", stats.failures),
+            ("accepted_connections", "Connections accepted.", stats.connections_accepted),
+            (
+                "encrypted_connections",
+                "Those of them that were encrypted.",
+                stats.connections_encrypted,
+            ),
+            (
+                "dropped_connections",
+                "Connections closed for bad bytes, a limit or a lack of resources.",
+                stats.connections_dropped,
+            ),
+        ] {
+            metrics.counter(&format!("shuffle_{name}_total"), help, count as f64);
+        }
+        metrics.gauge("shuffle_connections", "Open connections.", stats.connections);
+        metrics.gauge(
+            "shuffle_registered_executors",
+            "Executors whose files can be served.",
+            stats.registered_executors,
+        );
+        metrics.gauge("shuffle_index_bytes", "Indexes in memory.", stats.index_bytes);
+        metrics.gauge(
+            "shuffle_buffered_bytes",
+            "Requests, and blocks that wait to be written.",
+            stats.buffered_bytes,
+        );
+        metrics.gauge("shuffle_open_files", "Files that are kept open.", stats.open_files);
+        let latencies = [("fetch", stats.fetch_latency), ("register", stats.register_latency)]
+            .map(|(name, latency)| labelled(histogram(latency), "operation", name));
+        metrics.add(
+            "shuffle_duration_seconds",
+            "How long whole fetches and registrations take.",
+            MetricType::HISTOGRAM,
+            latencies,
         );
         metrics
     }

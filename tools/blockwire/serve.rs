@@ -112,7 +112,7 @@ fn start(mut args: Args) -> Result<(Arc<BlockManager>, Option<SocketAddr>, Optio
 }
 
 /// People write a space after a comma.
-fn trimmed_path(text: OsString) -> PathBuf {
+pub fn trimmed_path(text: OsString) -> PathBuf {
     text.to_str().map_or_else(|| (&text).into(), |text| text.trim().into())
 }
 

@@ -73,6 +73,10 @@ impl Transport for TlsTransport {
         }
     }
 
+    fn expect_more(&mut self, is_more_due: bool) {
+        self.socket.expect_more(is_more_due);
+    }
+
     fn is_secured(&self) -> bool {
         matches!(&self.state, State::Encrypted(stream) if stream.is_open())
     }

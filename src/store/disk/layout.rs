@@ -9,7 +9,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::scratch::ScratchDir;
 use super::space::FileSystem;
-use crate::block::BlockId;
+use crate::block::{BlockId, spark_placement};
 use crate::store::StoreError;
 use crate::throttle::Throttle;
 
@@ -66,7 +66,7 @@ impl DiskBlockManager {
     /// would put it, or else in the next that has not failed lately.
     pub fn root_for(&self, name: &str, tried: &[Root]) -> Option<Root> {
         let (count, failed_at) = (self.dirs.len(), self.failed_at.lock());
-        let first = placement(name, count).0;
+        let first = spark_placement(name, count, SUBDIRECTORIES).0;
         let untried = (first..first + count)
             .map(|root| (root % count) as Root)
             .filter(|root| !tried.contains(root));
@@ -84,7 +84,7 @@ impl DiskBlockManager {
     }
 
     pub fn directory_of(&self, name: &str, root: Root) -> PathBuf {
-        let (_, subdirectory) = placement(name, self.dirs.len());
+        let (_, subdirectory) = spark_placement(name, self.dirs.len(), SUBDIRECTORIES);
         self.dirs[usize::from(root)].0.path().join(format!("{subdirectory:02x}"))
     }
 
@@ -156,15 +156,6 @@ impl Drop for DiskBlockManager {
     fn drop(&mut self) {
         self.close();
     }
-}
-
-/// The root and the subdirectory, from the absolute value of Java's string hash.
-fn placement(name: &str, roots: usize) -> (usize, usize) {
-    let hash = name
-        .encode_utf16()
-        .fold(0_i32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
-    let hash = hash.checked_abs().unwrap_or(0) as usize;
-    (hash % roots, hash / roots % SUBDIRECTORIES)
 }
 
 /// The name itself where that is safe. Otherwise `%XX` escapes keep it inside its directory and

@@ -29,6 +29,13 @@ pub fn challenge(nonce: &str) -> Vec<u8> {
         .into()
 }
 
+/// The same with an offer that [`verify`] will refuse. A client that wants encryption would otherwise
+/// give up by itself, and could not be told what to use instead.
+#[cfg(feature = "shuffle-service")]
+pub(crate) fn challenge_offering_encryption(nonce: &str) -> Vec<u8> {
+    format!(r#"realm="{REALM}",nonce={},qop="auth-conf,auth",charset=utf-8,cipher="3des",algorithm=md5-sess"#, quote(nonce)).into()
+}
+
 /// The nonce that a challenge carries.
 pub fn challenge_nonce(challenge: &[u8]) -> Result<String, SaslError> {
     Directives::parse(challenge)?.one("nonce").map(str::to_owned)

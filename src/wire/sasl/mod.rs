@@ -18,6 +18,8 @@ mod error;
 mod message;
 mod secret;
 
+#[cfg(feature = "shuffle-service")]
+pub(crate) use digest::challenge_offering_encryption;
 pub use digest::{ExpectedProof, challenge, challenge_nonce, fresh_nonce, respond, verify};
 pub use error::SaslError;
 pub use message::{SecurityMessage, Step};

@@ -71,7 +71,7 @@ impl Secret {
     }
 
     #[cfg(feature = "tls")]
-    pub(in crate::wire) fn as_bytes(&self) -> &[u8] {
+    pub(crate) fn as_bytes(&self) -> &[u8] {
         self.0.as_bytes()
     }
 

@@ -41,7 +41,7 @@ impl TlsConfig {
         let provider = Arc::new(provider);
         let roots = certificates.map(|files| read_roots(&files.authority)).transpose()?;
         let own = match certificates {
-            Some(files) => read_own(files, &provider)?,
+            Some(files) => read_own(&files.chain, &files.key, &provider)?,
             None => throwaway(&provider),
         };
         let own = Arc::new(SingleCertAndKey::from(own));
@@ -75,6 +75,20 @@ impl TlsConfig {
     }
 }
 
+/// A server that asks its clients for no certificate and no proof.
+#[cfg(feature = "shuffle-service")]
+pub(crate) fn public_server(
+    chain: &Path,
+    key: &Path,
+) -> Result<Arc<ServerConfig>, CertificateError> {
+    let provider = Arc::new(aws_lc_rs::default_provider());
+    let own = Arc::new(SingleCertAndKey::from(read_own(chain, key, &provider)?));
+    let server = ServerConfig::builder_with_provider(provider)
+        .with_protocol_versions(&[&rustls::version::TLS13])
+        .expect(SUPPORTED);
+    Ok(Arc::new(server.with_no_client_auth().with_cert_resolver(own)))
+}
+
 /// Nothing in it follows from the secret, or a stranger could test guesses against it.
 fn throwaway(provider: &CryptoProvider) -> CertifiedKey {
     let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519).expect(SUPPORTED);
@@ -84,19 +98,20 @@ fn throwaway(provider: &CryptoProvider) -> CertifiedKey {
 }
 
 fn read_own(
-    files: &Certificates,
+    chain_file: &Path,
+    key_file: &Path,
     provider: &CryptoProvider,
 ) -> Result<CertifiedKey, CertificateError> {
     const CHAIN: &str = "this node's certificate";
     const KEY: &str = "this node's private key";
-    let chain = read_pem::<CertificateDer<'_>>(&files.chain, CHAIN)?;
-    ParsedCertificate::try_from(&chain[0]).map_err(|cause| unusable(&files.chain, CHAIN, cause))?;
-    let key = read_pem(&files.key, KEY)?.swap_remove(0);
+    let chain = read_pem::<CertificateDer<'_>>(chain_file, CHAIN)?;
+    ParsedCertificate::try_from(&chain[0]).map_err(|cause| unusable(chain_file, CHAIN, cause))?;
+    let key = read_pem(key_file, KEY)?.swap_remove(0);
     CertifiedKey::from_der(chain, key, provider).map_err(|cause| match cause {
         rustls::Error::InconsistentKeys(_) => {
-            unusable(&files.key, KEY, "it is not the certificate's key")
+            unusable(key_file, KEY, "it is not the certificate's key")
         }
-        other => unusable(&files.key, KEY, other),
+        other => unusable(key_file, KEY, other),
     })
 }
 

@@ -8,6 +8,8 @@ mod stream;
 
 #[cfg(feature = "tls")]
 pub use config::TlsConfig;
+#[cfg(feature = "shuffle-service")]
+pub(crate) use config::public_server;
 pub use error::{CertificateError, Certificates, TlsError};
 #[cfg(feature = "tls")]
 pub use stream::TlsStream;
