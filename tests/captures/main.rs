@@ -12,4 +12,5 @@ mod record;
 mod recordings;
 mod replay;
 mod scale;
+mod service;
 mod tool;

@@ -18,6 +18,8 @@ struct Line<'a> {
     sender: SocketAddr,
     source: IpAddr,
     receiver: SocketAddr,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    protocol: Option<&'static str>,
     header_size: usize,
     id: i32,
     ack_id: i32,
@@ -45,6 +47,9 @@ enum Body<'a> {
         step: &'static str,
         #[serde(skip_serializing_if = "Option::is_none")]
         token: Option<Cow<'a, str>>,
+    },
+    Call {
+        call: &'a str,
     },
     Opaque {
         unparsed: &'a str,
@@ -84,7 +89,8 @@ pub fn write(
         sender: header.sender,
         source: message.source,
         receiver: message.receiver,
-        header_size: header.encoded_len(),
+        protocol: message.is_of_service.then_some("shuffle-service"),
+        header_size: if message.is_of_service { 0 } else { header.encoded_len() },
         id: envelope.id,
         ack_id: envelope.ack_id,
         error: envelope.error,
@@ -101,6 +107,7 @@ pub fn write(
                 step: step_name(login),
                 token: show_tokens.then(|| String::from_utf8_lossy(&login.token)),
             }),
+            Content::Call(call) => Some(Body::Call { call }),
             Content::Opaque(reason) => Some(Body::Opaque { unparsed: reason }),
         },
     };

@@ -76,6 +76,8 @@ struct Decoder {
     summary: Summary,
     extractor: Option<Extractor>,
     trace: Option<Trace>,
+    /// The fetches from a shuffle service that `--extract` would have saved.
+    fetches_not_extracted: u64,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -93,6 +95,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         summary: Summary::default(),
         extractor: args.extract.as_deref().map(Extractor::create).transpose()?,
         trace: args.trace.as_deref().map(Trace::create).transpose()?,
+        fetches_not_extracted: 0,
         args,
     };
     let report = capture::scan(input, stash, &bar, &interrupt, |found| match found {
@@ -119,6 +122,10 @@ impl Exchange<'_> {
 impl Decoder {
     fn take(&mut self, mut message: Message) -> Result<()> {
         let body = message.body.take();
+        let cannot_extract = self.extractor.is_some()
+            && message.is_of_service
+            && message.content.gots().any(|got| self.args.filter.wants(&got.head.id));
+        self.fetches_not_extracted += u64::from(cannot_extract);
         let partner = self.pairing.take_partner(&message);
         let exchange = partner.as_ref().map(|partner| {
             if message.is_ack() {
@@ -178,6 +185,12 @@ impl Decoder {
         }
         if let Some(extractor) = &self.extractor {
             extractor.tell();
+        }
+        if self.fetches_not_extracted > 0 {
+            eprintln!(
+                "warning: the blocks of {} fetches from a shuffle service were not extracted",
+                self.fetches_not_extracted
+            );
         }
         Ok(())
     }

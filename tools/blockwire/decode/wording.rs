@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 use blockwire::wire::sasl::{SecurityMessage, Step};
-use blockwire::wire::{GetRange, PutResult, RecordKind};
+use blockwire::wire::{GetOutputs, GetRange, PutResult, RecordKind};
 use blockwire::{StorageLevel, printable};
 
 use crate::capture::{Content, Entry, Message, Nanos};
@@ -35,6 +35,7 @@ pub fn describe(out: &mut String, message: &Message, show_tokens: bool) -> fmt::
                 Ok(())
             }
         }
+        Content::Call(text) => write!(out, "{}", printable(text)),
         Content::Opaque(reason) => write!(out, "{} B ({reason})", message.header.total_size),
     }
 }
@@ -66,6 +67,7 @@ pub fn kind_name(entry: &Entry) -> &'static str {
         RecordKind::Put(_) => "put",
         PutResult::KIND => "result",
         GetRange::KIND => "get-range",
+        GetOutputs::KIND => "get-outputs",
         RecordKind::Other(_) if entry.is_control() => "control",
         RecordKind::Other(_) => "unknown",
     }

@@ -44,7 +44,9 @@ impl Recording {
             &bytes_bar(file.size()),
             &interrupt,
             |found| {
-                if let Found::Message(message) = found {
+                if let Found::Message(message) = found
+                    && !message.is_of_service
+                {
                     census.count(&message);
                 }
                 Ok(())
@@ -57,7 +59,9 @@ impl Recording {
         nodes.retain(|node| node.received.block_requests > 0);
         nodes.sort_by_key(|node| std::cmp::Reverse(node.received.block_requests));
         let choices: Vec<_> = nodes.iter().take(20).map(|node| node.address.to_string()).collect();
-        choices.first().context("the capture holds no whole block request")?;
+        choices
+            .first()
+            .context("the capture holds no whole block request of the protocol of Spark 1.x")?;
         let is_wanted =
             |node: &Node| wanted.is_none_or(|peer| node.addresses().any(|at| peer.matches(at)));
         let node = nodes.into_iter().find(is_wanted).ok_or_else(|| {

@@ -92,9 +92,7 @@ impl Records {
         while !input.is_empty() {
             if let Some(entry) = self.entries.last_mut().filter(|_| self.data_left > 0) {
                 let (data, rest) = input.split_at(self.data_left.min(input.len()));
-                let mut crc = crc32fast::Hasher::new_with_initial(entry.crc32);
-                crc.update(data);
-                entry.crc32 = crc.finalize();
+                entry.add_to_checksum(data);
                 if entry.is_extension() {
                     append_up_to(MAX_EXCERPT, &mut entry.excerpt, data);
                 }

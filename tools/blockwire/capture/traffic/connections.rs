@@ -66,7 +66,12 @@ impl Connections {
             waiting: BTreeSet::new(),
             held_bytes: 0,
             behind: false,
-            harvest: Harvest { stash, messages: Vec::new(), losses: Losses::default() },
+            harvest: Harvest {
+                stash,
+                messages: Vec::new(),
+                losses: Losses::default(),
+                calls: Default::default(),
+            },
             delayed: (0, 0),
             released: 0,
             now: Moment::default(),

@@ -3,8 +3,6 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use blockwire::wire::FrameError;
-
 const MAX_CONNECTIONS_NAMED: usize = 20;
 const MAX_IDS_NAMED: usize = 8;
 
@@ -19,10 +17,11 @@ pub struct Loss {
     pub snapped: u64,
     /// Bytes that were captured, but lie before the next header that can be trusted.
     pub skipped: u64,
-    /// The first malformed header.
-    pub malformed: Option<FrameError>,
+    /// What was wrong with the first malformed header.
+    pub malformed: Option<String>,
     pub ends_mid_message: bool,
-    pub is_encrypted: bool,
+    /// Present if the rest is encrypted: what to say about that.
+    pub encryption: Option<&'static str>,
     incomplete: u64,
     incomplete_ids: Vec<i32>,
 }
@@ -75,15 +74,13 @@ impl fmt::Display for Loss {
         let mut ids: Vec<_> = self.incomplete_ids.iter().map(|id| format!("#{id}")).collect();
         ids.extend((*incomplete > ids.len() as u64).then(|| "...".to_owned()));
         let clauses = [
-            self.is_encrypted.then(|| {
-                "it is encrypted: `blockwire serve --record` shows what is inside".to_owned()
-            }),
+            self.encryption.map(|advice| format!("it is encrypted{advice}")),
             self.joined_late.then(|| "the capture starts mid-stream".to_owned()),
             (*gaps > 0).then(|| {
                 format!("packets are missing from the capture ({missing} bytes, gaps: {gaps})")
             }),
             (*snapped > 0).then(|| format!("the snap length cut off {snapped} bytes")),
-            self.malformed.as_ref().map(FrameError::to_string),
+            self.malformed.clone(),
             self.ends_mid_message.then(|| "the stream ends inside a message".to_owned()),
             (*skipped > 0).then(|| format!("skipped {skipped} bytes in search of a header")),
             (*incomplete > 0)

@@ -24,6 +24,8 @@ pub struct Message {
     pub content: Content,
     /// Whether its connection began with an offer of TLS, after which no step of a login need follow.
     pub offers_tls: bool,
+    /// Whether it is of the shuffle service's protocol. `header` is then made up, and its ids count the calls.
+    pub is_of_service: bool,
     /// Its exact bytes, if the [`Stash`](super::Stash) wanted them.
     pub body: Option<Box<Kept>>,
 }
@@ -34,6 +36,8 @@ pub enum Content {
     /// The text of an error ack.
     Error(String),
     Login(SecurityMessage),
+    /// A call to the shuffle service other than a fetch, or its answer, in words.
+    Call(String),
     /// An engine's own message or a malformed one, and why it does not parse.
     Opaque(String),
 }
@@ -80,7 +84,7 @@ impl Message {
         let of_entry = |e: &Entry| size_of::<Entry>() + e.head.id.name().len() + e.excerpt.len();
         let content = match &self.content {
             Content::Records(entries) => entries.iter().map(of_entry).sum(),
-            Content::Error(text) | Content::Opaque(text) => text.len(),
+            Content::Error(text) | Content::Call(text) | Content::Opaque(text) => text.len(),
             Content::Login(login) => login.connection_id.len() + login.token.len(),
         };
         size_of::<Self>() + content + self.body.as_ref().map_or(0, |_| self.header.total_size)
@@ -118,6 +122,12 @@ impl Content {
 }
 
 impl Entry {
+    pub fn add_to_checksum(&mut self, data: &[u8]) {
+        let mut crc = crc32fast::Hasher::new_with_initial(self.crc32);
+        crc.update(data);
+        self.crc32 = crc.finalize();
+    }
+
     pub fn is_control(&self) -> bool {
         self.head.kind == blockwire::wire::control::KIND
     }

@@ -3,6 +3,7 @@
 //!
 //! ```text
 //! Connections -> Direction: Reassembler -> Stream (-> Hunt, after a loss) -> BodyReader -> Message
+//!                                        -> ServiceStream -> Message
 //! ```
 
 mod body;
@@ -12,6 +13,7 @@ mod hunt;
 mod loss;
 mod message;
 mod reassembler;
+mod service;
 mod stash;
 mod stream;
 

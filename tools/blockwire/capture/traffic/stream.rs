@@ -8,6 +8,7 @@ use blockwire::wire::{ChunkHeader, FrameError, Reassembler, tls};
 use super::hunt::{Hunt, Identity};
 use super::loss::Loss;
 use super::reassembler::Event;
+use super::service::{Calls, ServiceStream};
 use super::{BodyReader, Kept, Losses, Message, Nanos, Stash};
 
 /// A message that lost a chunk never finishes, so past this many, all are given up.
@@ -18,6 +19,7 @@ pub struct Harvest {
     pub stash: Stash,
     pub messages: Vec<Message>,
     pub losses: Losses,
+    pub calls: Calls,
 }
 
 pub struct Stream {
@@ -35,6 +37,9 @@ pub struct Stream {
     hunt: Option<Hunt>,
     /// When the header that is being read began.
     header_time: Option<Nanos>,
+    /// Whether it has shown the shuffle service's protocol, and its reader while the place of the next frame is known.
+    is_of_service: bool,
+    service: Option<Box<ServiceStream>>,
     loss: Loss,
 }
 
@@ -65,6 +70,8 @@ impl Stream {
             unfinished: Reassembler::new(MAX_UNFINISHED),
             hunt: joined_late.then(|| Hunt::new(None)),
             header_time: None,
+            is_of_service: false,
+            service: None,
             loss,
         }
     }
@@ -84,7 +91,7 @@ impl Stream {
 
     pub fn handle(&mut self, event: Event, harvest: &mut Harvest) {
         match event {
-            _ if self.verdict == Verdict::Foreign || self.loss.is_encrypted => {}
+            _ if self.verdict == Verdict::Foreign || self.loss.encryption.is_some() => {}
             Event::Bytes(data, time) => self.read(data, time, harvest),
             Event::Missing(count) => {
                 self.loss.missing += count;
@@ -109,6 +116,10 @@ impl Stream {
         self.decide(harvest);
         self.loss.ends_mid_message = self.hunt.is_none()
             && (self.unfinished.current_chunk().is_some() || self.header_time.is_some());
+        self.loss.ends_mid_message |= self
+            .service
+            .as_ref()
+            .is_some_and(|service| service.is_mid_frame() && !service.is_encrypted);
         self.end_hunt();
         self.give_up_unfinished();
         if self.verdict == Verdict::Ours {
@@ -117,12 +128,22 @@ impl Stream {
     }
 
     fn read(&mut self, mut data: &[u8], time: Nanos, harvest: &mut Harvest) {
+        let may_be_service =
+            self.service.is_none() && (self.is_of_service || self.verdict == Verdict::Unknown);
+        if may_be_service && harvest.calls.is_start(data, self.to) {
+            self.end_hunt();
+            self.service = Some(Box::new(ServiceStream::new(self.from, self.to)));
+        }
+        if self.is_of_service || self.service.is_some() {
+            return self.read_service(data, time, harvest);
+        }
         // A short snap length may leave no header whole, and this still tells whose traffic it is.
         if self.verdict == Verdict::Unknown && data.starts_with(&ChunkHeader::MAGIC) {
             self.verdict = Verdict::Ours;
         }
         if self.turns_to_tls(data) {
-            (self.verdict, self.loss.is_encrypted) = (Verdict::Ours, true);
+            self.verdict = Verdict::Ours;
+            self.loss.encryption = Some(": `blockwire serve --record` shows what is inside");
             return;
         }
         if self.hunt.is_none()
@@ -132,6 +153,25 @@ impl Stream {
         }
         if let Some(identity) = self.hunt.as_mut().and_then(|hunt| hunt.push(data, time)) {
             self.resume(identity, harvest);
+        }
+    }
+
+    fn read_service(&mut self, data: &[u8], time: Nanos, harvest: &mut Harvest) {
+        let Some(service) = &mut self.service else {
+            return self.loss.skipped += data.len() as u64;
+        };
+        service.is_confirmed |= self.is_of_service;
+        let outcome = service.read(data, time, &mut harvest.calls, &mut harvest.messages);
+        self.is_of_service = service.is_confirmed;
+        self.loss.encryption = service.is_encrypted.then_some(" from its login on");
+        self.verdict = match outcome {
+            _ if self.is_of_service => Verdict::Ours,
+            Ok(()) => Verdict::Unknown,
+            Err(_) => Verdict::Foreign,
+        };
+        if let Err(error) = outcome {
+            self.loss.malformed.get_or_insert(error.to_string());
+            self.service = None;
         }
     }
 
@@ -190,6 +230,7 @@ impl Stream {
                 finished: time,
                 content,
                 offers_tls: self.unfinished.offers_encryption(),
+                is_of_service: false,
                 body: whole.body,
             });
         }
@@ -197,6 +238,10 @@ impl Stream {
     }
 
     fn pass_gap(&mut self, count: u64, harvest: &mut Harvest) {
+        self.service.take_if(|service| !service.pass_gap(count, &mut harvest.calls));
+        if self.is_of_service {
+            return;
+        }
         self.decide(harvest);
         let mut left_of_chunk = 0;
         if let Some((id, left)) = self.unfinished.current_chunk() {
@@ -227,7 +272,7 @@ impl Stream {
             }
             _ => {}
         }
-        self.loss.malformed.get_or_insert(error);
+        self.loss.malformed.get_or_insert(error.to_string());
         self.start_hunt();
     }
 
