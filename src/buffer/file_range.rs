@@ -6,16 +6,19 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use crate::budget::Permit;
+
 #[derive(Debug)]
 pub(crate) struct FileRange {
     file: Arc<File>,
     range: Range<u64>,
+    _descriptor: Option<Permit>,
 }
 
 impl FileRange {
     #[cfg_attr(not(feature = "shuffle-service"), allow(dead_code))]
-    pub fn new(file: Arc<File>, range: Range<u64>) -> Self {
-        Self { file, range }
+    pub fn new(file: Arc<File>, range: Range<u64>, descriptor: Option<Permit>) -> Self {
+        Self { file, range, _descriptor: descriptor }
     }
 
     pub fn len(&self) -> usize {
@@ -61,19 +64,4 @@ impl FileRange {
             Ok(())
         })
     }
-}
-
-/// Fills `room` only if that needs no wait for the disk. Returns whether it has.
-#[cfg(feature = "shuffle-service")]
-#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
-pub(crate) fn read_if_cached(file: &File, room: &mut [u8], offset: u64) -> bool {
-    #[cfg(target_os = "linux")]
-    return rustix::io::preadv2(
-        file,
-        &mut [io::IoSliceMut::new(room)],
-        offset,
-        rustix::io::ReadWriteFlags::NOWAIT,
-    ) == Ok(room.len());
-    #[cfg(not(target_os = "linux"))]
-    false
 }

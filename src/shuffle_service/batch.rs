@@ -16,6 +16,7 @@ use bytes::Bytes;
 use super::executor::Fault;
 use super::outputs::Segment;
 use super::shared::Shared;
+use crate::budget::Permit;
 use crate::buffer::{FileRange, read_if_cached};
 use crate::wire::service::{Blocks, Frame};
 
@@ -52,6 +53,8 @@ pub(super) struct Piece {
     /// In the batch's bytes.
     pub read: Range<usize>,
     pub unread: Segment,
+    /// Present if the data stays in its file, which may then outlive its place in the cache.
+    pub loan: Option<Permit>,
     pub ends_chunk: bool,
     pub fault: Option<Box<Fault>>,
 }
@@ -75,6 +78,11 @@ impl Cursor {
         }
     }
 
+    /// Goes back to the start of the chunk `next`.
+    pub fn rewind(&mut self, next: usize) {
+        (self.next, self.rest) = (next, None);
+    }
+
     pub fn is_at_end(&self) -> bool {
         self.next >= self.blocks.parts.len() && self.rest.is_none()
     }
@@ -86,13 +94,14 @@ impl Cursor {
         let fault = self.plan(shared, most, &mut pieces).err();
         let len = pieces.back().map_or(0, |piece| piece.read.end);
         pieces.extend(fault.map(|fault| Piece {
-            size: Some(0),
+            size: self.rest.is_none().then_some(0),
+            loan: None,
             read: len..len,
             unread: None,
             ends_chunk: true,
             fault: Some(fault.into()),
         }));
-        let permit = shared.read_ahead.take(len);
+        let permit = shared.read_ahead.take(len + pieces.capacity() * size_of::<Piece>());
         let fill = |bytes: &mut [u8]| {
             self.fill(bytes, first, pieces.make_contiguous());
             Ok::<_, std::convert::Infallible>(())
@@ -114,12 +123,14 @@ impl Cursor {
     ) -> Result<(), Fault> {
         let (executor, now) = (shared.registry.get(&self.app, &self.executor)?, Instant::now());
         let (mut files, mut len, mut in_files) = (executor.files(), 0, 0);
+        // Each may hold a descriptor until the batch has been read.
+        let most_pieces = (shared.outputs.loans.limit() / 4).clamp(1, MOST_PIECES);
         while !self.is_at_end()
             && len < most
             && in_files < BATCH_OF_FILES
-            && pieces.len() < MOST_PIECES
+            && pieces.len() < most_pieces
         {
-            let (start, mut size) = (len, None);
+            let (start, mut size, mut loan) = (len, None, None);
             if self.rest.is_none() {
                 self.rest = shared.outputs.find(
                     &mut files,
@@ -132,7 +143,9 @@ impl Cursor {
             }
             let mut unread = self.rest.take();
             if let Some((file, range)) = &mut unread {
-                let is_sent_unread = self.may_send_files && range.end - range.start >= UNREAD_FROM;
+                let is_large = self.may_send_files && range.end - range.start >= UNREAD_FROM;
+                loan = is_large.then(|| shared.outputs.loans.try_take(1)).flatten();
+                let is_sent_unread = loan.is_some();
                 let end = range
                     .end
                     .min(range.start + if is_sent_unread { BATCH_OF_FILES } else { most as u64 });
@@ -148,6 +161,7 @@ impl Cursor {
                 size,
                 read: start..len,
                 unread,
+                loan,
                 ends_chunk: self.rest.is_none(),
                 fault: None,
             });
@@ -168,7 +182,7 @@ impl Cursor {
             }
             let Some((file, range)) = &piece.unread else { continue };
             let outcome = if room.is_empty() {
-                FileRange::new(Arc::clone(file), range.clone()).bring_into_cache()
+                FileRange::new(Arc::clone(file), range.clone(), None).bring_into_cache()
             } else if !is_cold && read_if_cached(file, room, range.start) {
                 Ok(())
             } else {

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 
 use super::executor::{Fault, Files};
+use crate::budget::Account;
 use crate::wire::service::Part;
 
 /// A live executor deletes its files without a word, and an open one would go on taking space.
@@ -27,6 +28,8 @@ pub(super) struct Outputs {
     cache: Mutex<Cache>,
     most_bytes: usize,
     most_files: usize,
+    /// The files that wait to be sent from. Past its limit, blocks are read instead.
+    pub loans: Account,
 }
 
 #[derive(Default)]
@@ -56,10 +59,10 @@ pub(super) type Segment = Option<(Arc<File>, Range<u64>)>;
 
 impl Outputs {
     pub fn new(most_bytes: usize) -> Self {
-        // The other half of the descriptors is for connections.
+        // A quarter of the descriptors each for the cache and for loans leaves half for connections.
         let most_files =
-            getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize / 2);
-        Self { cache: Mutex::default(), most_bytes, most_files }
+            getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize / 4);
+        Self { cache: Mutex::default(), most_bytes, most_files, loans: Account::new(most_files) }
     }
 
     /// The bytes of the indexes, and the number of open files.

@@ -21,6 +21,8 @@ use crate::wire::service::{Blocks, Call, Frame, Login, Part, Reply};
 const LARGEST_FRAME: usize = 8 << 20;
 const LARGEST_LOGIN: usize = 8 << 10;
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// Senders that pause in large frames would hold all the memory for requests. This is within Spark's retries.
+const LARGE_FRAME_TIMEOUT: Duration = Duration::from_secs(10);
 const MOST_STREAMS: usize = 4096;
 /// With this many frames and runs of chunks to answer, no more is read.
 const MOST_DUE: usize = 8192;
@@ -46,6 +48,8 @@ pub(super) struct Session {
     is_encrypted: bool,
     opened: Instant,
     moved_at: Instant,
+    /// Since when the frame in `input` has been awaited.
+    frame_began: Instant,
 }
 
 enum Stage {
@@ -102,6 +106,7 @@ impl Session {
             is_encrypted,
             opened: now,
             moved_at: now,
+            frame_began: now,
         }
     }
 
@@ -126,6 +131,9 @@ impl Session {
             self.handle_frame(frame, now)?;
             rest = &rest[len..];
         }
+        if !is_continued || rest.len() < input.len() {
+            self.frame_began = now;
+        }
         self.input.0 =
             if is_continued && rest.len() == input.len() { input } else { rest.to_vec() };
         self.input.1.resize(self.input.0.capacity());
@@ -149,7 +157,7 @@ impl Session {
                 .unwrap_or_default(),
             Done::Call(_, Err(Fault::Passing(cause))) => return Err(cause),
             Done::Call(id, outcome) => {
-                self.stage = Stage::Serving;
+                (self.stage, self.frame_began) = (Stage::Serving, now);
                 self.reply(
                     id,
                     outcome.map_err(|(Fault::Lasting(error) | Fault::Passing(error))| error),
@@ -266,7 +274,7 @@ impl Session {
             .requests
             .try_take(weight)
             .filter(|_| self.streams.len() < MOST_STREAMS)
-            .ok_or("too many streams are open")?;
+            .ok_or("too many streams are open, or their lists take too much memory")?;
         let (id, chunks) = (self.next_stream, blocks.parts.len() as i32);
         self.next_stream += 1;
         if chunks > 0 {
@@ -329,7 +337,8 @@ impl Session {
                         self.shared.note_failure(self.peer, error);
                     }
                     let batches = if self.shared.read_ahead.is_half_full() {
-                        self.out.is_empty().into()
+                        stream.drop_unasked();
+                        (*count > 0 && self.out.is_empty()).into()
                     } else {
                         2
                     };
@@ -391,6 +400,9 @@ impl reactor::Session for Session {
     /// A slow disk is no fault of the client's.
     fn poll_deadline(&self) -> Option<Instant> {
         let login = (!self.standing.is_admitted()).then(|| self.opened + LOGIN_TIMEOUT);
-        login.or((self.working == 0).then(|| later(self.moved_at, self.shared.config.idle_timeout)))
+        let is_in_large_frame = self.input.0.len() > LARGEST_LOGIN && self.wants_to_read();
+        login
+            .or(is_in_large_frame.then(|| self.frame_began + LARGE_FRAME_TIMEOUT))
+            .or((self.working == 0).then(|| later(self.moved_at, self.shared.config.idle_timeout)))
     }
 }

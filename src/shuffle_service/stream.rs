@@ -70,6 +70,14 @@ impl Stream {
         })
     }
 
+    /// Frees what has been read ahead, if none of it has been asked for.
+    pub fn drop_unasked(&mut self) {
+        if let Some(cursor) = self.cursor.as_mut().filter(|_| self.asked == self.answered) {
+            cursor.rewind(self.answered);
+            self.batches = VecDeque::new();
+        }
+    }
+
     pub fn handle_batch(&mut self, cursor: Box<Cursor>, batch: Batch) {
         self.cursor = Some(cursor);
         self.batches.push_back(batch);
@@ -150,7 +158,10 @@ impl Stream {
                 }
                 (None, None) => {}
             }
-            (run.end, unread) = (piece.read.end, piece.unread);
+            (run.end, unread) = (
+                piece.read.end,
+                piece.unread.map(|(file, range)| FileRange::new(file, range, piece.loan)),
+            );
             self.answered += usize::from(piece.ends_chunk);
             if as_streams {
                 break;
@@ -159,8 +170,8 @@ impl Stream {
         if !run.is_empty() {
             out.push(bytes.slice(run));
         }
-        if let Some((file, range)) = unread {
-            out.push_file(FileRange::new(file, range));
+        if let Some(file) = unread {
+            out.push_file(file);
         }
         if pieces.is_empty() {
             self.batches.pop_front();

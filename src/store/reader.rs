@@ -14,7 +14,7 @@ use super::index::Index;
 use super::memory::Slot;
 use super::{Content, StoreError};
 use crate::block::{BlockId, StorageLevel};
-use crate::buffer::{PagePipe, Pages, fill_aligned};
+use crate::buffer::{PagePipe, Pages, fill_aligned, open_if_cached, read_if_cached};
 
 /// For less, reading and checking costs less than a pipe.
 const UNREAD_FROM: usize = 128 << 10;
@@ -174,6 +174,25 @@ impl BlockReader {
 
     pub fn read_all(&mut self) -> Result<Bytes, StoreError> {
         fill_aligned(self.len() as usize, 0, |bytes| self.read_whole(bytes))
+    }
+
+    /// The whole block, if it is one span that the kernel has at hand. Any trouble is left for a read that may wait.
+    pub fn read_if_cached(&self) -> Option<Bytes> {
+        let offset = self
+            .stored
+            .offset_of(&self.extent)
+            .filter(|_| (1..=SPAN as u64).contains(&self.len()))?;
+        let kept = self.stored.output().and_then(|output| output.open_file());
+        let file = kept.or_else(|| {
+            open_if_cached(&self.tier.segment(&self.id, &self.stored, &self.extent)?.path)
+                .map(Arc::new)
+        })?;
+        let fill = |room: &mut [u8]| {
+            let is_sound = read_if_cached(&file, room, offset)
+                && self.stored.checksum_at(&self.extent, 0) == crc32fast::hash(room);
+            is_sound.then_some(()).ok_or(())
+        };
+        self.catalog.pool.take(self.len() as usize, true).fill_with(SPAN, fill).ok()
     }
 
     /// `bytes` must have the block's length.

@@ -11,7 +11,7 @@ use blockwire::wire::service::{Frame, Reply};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::support::process::{Daemon, blockwire, run};
+use crate::support::process::{BINARY, Daemon, blockwire, run};
 use crate::support::spark_client::{
     Body, Client, encoded, executor_dir, output_file, write_index, write_output,
 };
@@ -253,6 +253,52 @@ fn a_reader_that_stalls_holds_up_no_other_and_is_dropped() {
     stalled.ask(Body::fetch("app", &[(0, 0, 1); 3000]), false).unwrap();
     eventually(|| host.block(0, 1).unwrap() == b"small" && host.shows("connections 1"));
     eventually(|| host.shows("buffered_bytes 0"));
+}
+
+#[test]
+fn a_fault_in_the_middle_of_a_block_closes_the_connection() {
+    let mut host = Host::new(&[]);
+    write_output(&host.dir, 0, &[&vec![7; 64 << 20]]);
+    host.client.ask(Body::fetch("app", &[(0, 0, 1)]), false).unwrap();
+    host.client.receive_head().unwrap();
+    fs::remove_dir_all(&host.dir).unwrap();
+    eventually(|| host.shows("registered_executors 0"));
+    let mut start = Vec::new();
+    let _may_be_reset = host.client.0.read_to_end(&mut start);
+    assert!(start.len() < 64 << 20 && start.iter().all(|&byte| byte == 7));
+    assert!(host.shows("dropped_connections_total 1"));
+}
+
+#[test]
+fn streams_that_are_left_half_read_stay_within_memory_and_descriptors() {
+    let root = TempDir::new().unwrap();
+    let script =
+        r#"ulimit -n 128; exec "$0" shuffle-service --listen 127.0.0.1:0 --local-dir "$@""#;
+    let mut command = std::process::Command::new("sh");
+    let service = Daemon::start(
+        command.args(["-c", script, BINARY]).arg(root.path()).args(["--metrics", "127.0.0.1:0"]),
+    );
+    let (mut client, dir, block) =
+        (Client::to(&service.address), executor_dir(root.path(), "a"), noise(1, 40_000));
+    client.call(Body::register("app", &[&dir], 1)).unwrap();
+    (0..200).for_each(|map| write_output(&dir, map, &[&block]));
+    for first in 0..400 {
+        let handle = client
+            .call(Body::fetch(
+                "app",
+                &Vec::from_iter((first..first + 20).map(|map| (map % 200, 0, 1))),
+            ))
+            .unwrap();
+        let Ok(Reply::Stream { id: stream, .. }) = Reply::decode(&handle) else {
+            panic!("{handle:?}")
+        };
+        client.send(Frame::ChunkRequest { stream, index: 0 });
+        assert!(client.receive().unwrap() == block);
+    }
+    let metrics = service.http_get("/metrics").1;
+    let buffered =
+        metrics.lines().find_map(|line| line.strip_prefix("blockwire_shuffle_buffered_bytes "));
+    assert!(buffered.unwrap().parse::<u64>().unwrap() < 13 << 20, "{buffered:?}");
 }
 
 #[test]

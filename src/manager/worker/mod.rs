@@ -14,14 +14,14 @@ use self::reply::{BatchReply, MOST_HELD, WHOLE};
 use self::spool::PutSpool;
 use super::activity::Operation;
 use super::node::{Node, Put, Start};
-use super::protocol::{NodeCall, UNKNOWN_CALL, is_most_of, unpinned};
+use super::protocol::{NodeCall, UNKNOWN_CALL, is_most_of, record_body, unpinned};
 use super::{BlockPage, Error, PutReport};
 use crate::block::{BlockId, StorageLevel};
 use crate::budget::{Account, Permit};
 use crate::net::{
     Body, Handler, Limits, MessageSender, Promise, Refusal, Request, Responder, Spool,
 };
-use crate::store::{Content, Origin, StoreError};
+use crate::store::{Content, Found, Origin, StoreError};
 use crate::wire::Replica;
 use crate::wire::{GetOutputs, GetRange, Record, RecordHead, RecordKind, control, decode_records};
 
@@ -136,6 +136,15 @@ impl BlockManagerWorker {
     ) -> Option<Result<Body, Refusal>> {
         self.node.activity.time_if_done(Operation::ServeGet, || {
             let found = self.node.store.find_now(id, Origin::Peer).ok()?;
+            // For a small block, going to a disk thread and back would cost more than the read.
+            if let Some(Found::File(reader)) = &found
+                && reader.len() <= LARGEST_PASSING_BLOCK
+                && !request.is_crowded
+                && *range == WHOLE
+                && let Some(bytes) = reader.read_if_cached()
+            {
+                return Some(Ok(record_body(RecordKind::Got, id, bytes.into())));
+            }
             Some(reply::sole(id, range, Ok(found), request.dialect))
         })
     }

@@ -11,12 +11,9 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::layout::Root;
-use super::map_output::MapOutput;
+use super::map_output::{MapOutput, SPAN};
 use super::space::Space;
 use crate::budget::Permit;
-
-/// The bytes under one checksum: few enough to be checked while they are still in the CPU's cache.
-pub(in crate::store) const SPAN: usize = 256 << 10;
 
 pub(in crate::store) struct StoredFile {
     pub(super) place: Place,

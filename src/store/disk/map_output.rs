@@ -12,9 +12,10 @@ use bytes::BufMut;
 use md5::{Digest, Md5};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::SPAN;
 use crate::block::{MOST_REDUCERS, Outline, Verdict};
 
+/// The bytes under one checksum: few enough to be checked while they are still in the CPU's cache.
+pub(in crate::store) const SPAN: usize = 256 << 10;
 const MARK: [u8; 4] = *b"BWO1";
 
 pub(in crate::store) struct MapOutput {
@@ -133,6 +134,10 @@ impl MapOutput {
             .collect::<io::Result<Vec<_>>>()?;
         let trailer = Md5::new_with_prefix(encode(ends.iter().copied(), &sums));
         Ok(Some(Self::new(&ends, sums, trailer)))
+    }
+
+    pub fn open_file(&self) -> Option<Arc<File>> {
+        self.file.lock().clone()
     }
 
     pub fn state(&self) -> MutexGuard<'_, OutputState> {

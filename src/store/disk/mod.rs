@@ -10,6 +10,6 @@ mod writer;
 
 pub(super) use disk_store::DiskStore;
 pub use disk_store::FileSegment;
-pub(super) use file::{Extent, SPAN, SharedFile, StoredFile};
-pub(super) use map_output::{IndexBuilder, MapOutput};
+pub(super) use file::{Extent, SharedFile, StoredFile};
+pub(super) use map_output::{IndexBuilder, MapOutput, SPAN};
 pub(super) use writer::FileWriter;

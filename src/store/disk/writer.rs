@@ -9,8 +9,9 @@ use std::sync::Arc;
 
 use log::warn;
 
+use super::SPAN;
 use super::disk_store::DiskStore;
-use super::file::{Checksums, Place, SPAN, SharedFile, StoredFile, remove_file};
+use super::file::{Checksums, Place, SharedFile, StoredFile, remove_file};
 use super::layout::Root;
 use super::map_output::MapOutput;
 use super::space::Space;
