@@ -77,10 +77,16 @@ pub enum Error {
 }
 
 impl Error {
-    /// What this failure to fetch `maps` means. One of our own loses nothing.
+    /// What this failure to fetch `maps` means. One of our own loses nothing, and only the master can say that no copy is left.
     pub(super) fn losing(self, node: ConnectionManagerId, shuffle: u32, maps: Vec<u32>) -> Self {
         match self {
             Self::Deadline { .. } | Self::Net(NetError::Shutdown | NetError::Cancelled) => self,
+            Self::Master(_) => self,
+            Self::Unreachable { ref failures, .. }
+                if matches!(failures.last(), Some(Self::Master(_))) =>
+            {
+                self
+            }
             cause => Self::OutputsLost { node, shuffle, maps, cause: Box::new(cause) },
         }
     }

@@ -16,6 +16,7 @@ use crate::disk::DAMAGES;
 use crate::nodes::{KIB, MIB, node, store};
 use crate::outages::{FromScratch, Wrapped};
 use crate::support::mock::Mock;
+use crate::support::relay::{BACK, FORTH, Relay};
 use crate::support::{PATIENCE, eventually, files_under, noise};
 
 #[test]
@@ -395,4 +396,47 @@ fn a_master_written_from_scratch_is_told_of_each_block() {
     assert_eq!(fetched.map(|(_, bytes)| bytes.unwrap().len()).sum::<usize>(), 30);
     assert_eq!(b.remove(BlockSelector::Shuffle(0)).unwrap(), 2);
     assert_eq!(master.locations(&ids).unwrap(), [[], []]);
+}
+
+#[test]
+fn streamed_blocks_share_what_they_learn_of_a_holder_and_keep_the_deadline() {
+    let (cluster, block) = (Cluster::new(), noise(1, MIB));
+    let [holder, _other] = cluster.nodes();
+    let mut statuses =
+        [0, 1].map(|map| commit(&holder, map, 2, std::slice::from_ref(&block)).unwrap());
+    let (relay, (reducer, master)) = (Relay::to(holder.id()), Wrapped::join(&cluster));
+    for status in &mut statuses {
+        status.node = Some(relay.id().addr());
+    }
+    let mut config = FetchConfig::default();
+    config.bytes_in_flight = MIB as u64;
+    let blocks =
+        |config| Vec::from_iter(reducer.fetch_outputs(&statuses, 0..1, config).map(Result::unwrap));
+    let read = |mut block: blockwire::ShuffleBlock| {
+        let mut bytes = Vec::new();
+        block
+            .read_to_end(&mut bytes)
+            .map(|_| bytes)
+            .map_err(|error| error.downcast::<Error>().unwrap())
+    };
+    let (mut moving, mut unlocated) = (blocks(config), blocks(config));
+    config.deadline = Some(std::time::Duration::from_secs(2));
+    let mut late = blocks(config);
+    relay.slow_down(BACK, 1);
+    assert!(matches!(read(late.remove(0)), Err(Error::Deadline { .. })));
+    relay.slow_down(BACK, 1 << 20);
+
+    holder.remove_local(BlockSelector::Shuffle(0));
+    master.cut_off(true);
+    assert!(matches!(read(unlocated.remove(0)), Err(Error::Master(_) | Error::Unreachable { .. })));
+    master.cut_off(false);
+
+    let (second, first) = (moving.pop().unwrap(), moving.pop().unwrap());
+    let name = Vec::from_iter(
+        format!("shuffle_0_{}_0@", second.map).encode_utf16().flat_map(u16::to_be_bytes),
+    );
+    assert!(read(first).unwrap() == block);
+    let before = relay.seen(FORTH).len();
+    assert!(read(second).unwrap() == block);
+    assert!(!relay.seen(FORTH)[before..].windows(name.len()).any(|bytes| bytes == name));
 }

@@ -350,7 +350,7 @@ impl BlockClient {
     /// A `range` of the block `name`, from `holder` or another that has `output`, and who has delivered it.
     pub(in crate::manager) fn get_piece_async(
         &self,
-        holder: ConnectionManagerId,
+        first: Option<ConnectionManagerId>,
         output: BlockId,
         name: BlockId,
         range: Range<u64>,
@@ -363,7 +363,7 @@ impl BlockClient {
             promise
         };
         let (resolver, promise) = self.sender.promise();
-        self.clone().try_holders(self.failover(vec![holder]), output, get, resolver);
+        self.clone().try_holders(self.failover(Vec::from_iter(first)), output, get, resolver);
         promise
     }
 

@@ -12,7 +12,7 @@ use bytes::Bytes;
 
 use super::fetch::{Cargo, Deliveries, Fetch, Queues};
 use super::schedule::{FetchConfig, Request, Schedule, Wanted};
-use super::shuffle_block::{Pieces, ShuffleBlock};
+use super::shuffle_block::{Pieces, ShuffleBlock, Streaming};
 use crate::block::{BlockId, MapStatus};
 use crate::buffer::aligned_at_any_size;
 use crate::manager::node::Node;
@@ -47,7 +47,7 @@ const LARGEST_REQUEST: u64 = 2 << 20;
 pub struct ShuffleFetcher(Arc<Fetch<ByStatus>>);
 
 struct ByStatus {
-    client: BlockClient,
+    streaming: Arc<Streaming>,
     /// A block that takes more is streamed.
     largest_whole: u64,
     /// By the node in their statuses, and their shuffle.
@@ -78,9 +78,10 @@ impl ShuffleFetcher {
         config: FetchConfig,
     ) -> Self {
         let mut queues = Queues::new(Schedule::new(config, LARGEST_REQUEST), &client);
+        let largest_whole = (config.bytes_in_flight / 5).max(64 << 10);
         let mut cargo = ByStatus {
-            client: client.clone(),
-            largest_whole: (config.bytes_in_flight / 5).max(64 << 10),
+            streaming: Streaming::new(client.clone(), largest_whole, config.deadline),
+            largest_whole,
             sources: BTreeMap::new(),
             own,
         };
@@ -165,14 +166,8 @@ impl ByStatus {
                 }
                 Offered::LeftOut(size) if size > self.largest_whole => {
                     let holder = if peer == self.own[0] { self.own[1] } else { peer };
-                    let pieces = Pieces::new(
-                        self.client.clone(),
-                        holder,
-                        slice,
-                        reducer,
-                        size,
-                        self.largest_whole,
-                    );
+                    let pieces =
+                        Pieces::new(Arc::clone(&self.streaming), holder, slice, reducer, size);
                     queues.hand_over(
                         Ok(ShuffleBlock::in_pieces(slice, reducer, size, pieces)),
                         OVERHEAD,

@@ -3,10 +3,14 @@
 use std::collections::VecDeque;
 use std::io::{self, BufRead, Read};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use bytes::{Buf, Bytes};
+use foldhash::HashSet;
+use parking_lot::Mutex;
 
 use crate::block::BlockId;
 use crate::buffer::aligned_at_any_size;
@@ -39,42 +43,69 @@ pub struct ShuffleBlock {
 
 type Delivered = Option<(ConnectionManagerId, Bytes)>;
 
-pub(super) struct Pieces {
+/// What the streamed blocks of one fetch share.
+pub(super) struct Streaming {
     client: BlockClient,
-    _cancel: CancelOnDrop,
+    step: u64,
+    deadline: Option<Instant>,
+    /// The nodes that have not delivered a piece. Later blocks ask the master first, and do not each wait for them.
+    suspects: Mutex<HashSet<ConnectionManagerId>>,
+}
+
+pub(super) struct Pieces {
+    streaming: Arc<Streaming>,
+    client: BlockClient,
+    /// Dropping it ends the requests that are out. It is gone once the deadline has passed.
+    cancel: Arc<Mutex<Option<CancelOnDrop>>>,
     /// The last node that has delivered.
     holder: ConnectionManagerId,
     slice: OutputSlice,
     name: BlockId,
-    /// What has not been asked for, and the size of each piece of that.
+    /// What has not been asked for.
     unasked: std::ops::Range<u64>,
-    step: u64,
     open: VecDeque<(u64, Promise<Delivered, Error>)>,
     failure: Option<Error>,
 }
 
+impl Streaming {
+    pub fn new(client: BlockClient, largest_piece: u64, deadline: Option<Duration>) -> Arc<Self> {
+        let step =
+            largest_piece.clamp(SMALLEST_PIECE, LARGEST_PIECE) / SMALLEST_PIECE * SMALLEST_PIECE;
+        let deadline = deadline.and_then(|time| Instant::now().checked_add(time));
+        Arc::new(Self {
+            client: client.for_follow_ups(),
+            step,
+            deadline,
+            suspects: Mutex::default(),
+        })
+    }
+}
+
 impl Pieces {
     pub fn new(
-        client: BlockClient,
+        streaming: Arc<Streaming>,
         holder: ConnectionManagerId,
         slice: &OutputSlice,
         reducer: u32,
         size: u64,
-        most: u64,
     ) -> Self {
-        let ((client, _cancel), step) = (
-            client.for_follow_ups().cancellable(),
-            most.clamp(SMALLEST_PIECE, LARGEST_PIECE) / SMALLEST_PIECE * SMALLEST_PIECE,
-        );
+        let (client, cancel) = streaming.client.clone().cancellable();
+        let cancel = Arc::new(Mutex::new(Some(cancel)));
+        if let Some(deadline) = streaming.deadline {
+            let weak = Arc::downgrade(&cancel);
+            client.sender().after(deadline.saturating_duration_since(Instant::now()), move || {
+                drop(weak.upgrade().and_then(|cancel| cancel.lock().take()))
+            });
+        }
         let name = BlockId::of_attempt(slice.shuffle, slice.map, reducer, slice.digest);
         Self {
+            streaming,
             client,
-            _cancel,
+            cancel,
             holder,
             slice: slice.clone(),
             name,
             unasked: 0..size,
-            step,
             open: VecDeque::new(),
             failure: None,
         }
@@ -83,13 +114,17 @@ impl Pieces {
     /// Fails if an earlier piece has.
     fn ask_ahead(&mut self) -> Result<(), Error> {
         self.failure.clone().map_or(Ok(()), Err)?;
+        let is_suspect =
+            self.client.lookup().is_some() && self.streaming.suspects.lock().contains(&self.holder);
+        let first = (!is_suspect).then_some(self.holder);
         while self.open.len() < PIECES_AHEAD && !self.unasked.is_empty() {
-            let range = self.unasked.start..self.unasked.end.min(self.unasked.start + self.step);
+            let range =
+                self.unasked.start..self.unasked.end.min(self.unasked.start + self.streaming.step);
             self.unasked.start = range.end;
             let output = BlockId::map_output(self.slice.shuffle, self.slice.map);
             self.open.push_back((
                 range.end - range.start,
-                self.client.get_piece_async(self.holder, output, self.name.clone(), range),
+                self.client.get_piece_async(first, output, self.name.clone(), range),
             ));
         }
         Ok(())
@@ -98,12 +133,16 @@ impl Pieces {
     fn take(&mut self, len: u64, outcome: Result<Delivered, Error>) -> Result<Bytes, Error> {
         let cause = match outcome {
             Ok(Some((holder, bytes))) if bytes.len() as u64 == len => {
-                self.holder = holder;
+                let suspects = &mut self.streaming.suspects.lock();
+                suspects.insert(mem::replace(&mut self.holder, holder));
+                suspects.remove(&holder);
                 return Ok(aligned_at_any_size(bytes));
             }
+            _ if self.cancel.lock().is_none() => Error::Deadline { id: self.name.clone() },
             Ok(_) => Error::NotFound { id: self.name.clone(), lost_holder: None },
             Err(cause) => cause,
         };
+        self.streaming.suspects.lock().insert(self.holder);
         Err(self
             .failure
             .insert(cause.losing(self.holder, self.slice.shuffle, vec![self.slice.map]))
