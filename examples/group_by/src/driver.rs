@@ -17,9 +17,13 @@ use crate::worker::{Outcome, Task};
 const WORKERS: usize = 3;
 
 pub async fn run() -> Result<()> {
-    let master = MasterServer::start(Arc::new(LocalMaster::new(Duration::from_secs(3))), NetConfig::default())?;
+    let master = MasterServer::start(
+        Arc::new(LocalMaster::new(Duration::from_secs(3))),
+        NetConfig::default(),
+    )?;
     let (program, address) = (std::env::current_exe()?, master.id().to_string());
-    let mut workers = (0..WORKERS).map(|_| Worker::spawn(&program, &address)).collect::<Result<Vec<_>>>()?;
+    let mut workers =
+        (0..WORKERS).map(|_| Worker::spawn(&program, &address)).collect::<Result<Vec<_>>>()?;
 
     let mut outputs = run_maps(&mut workers, Vec::from_iter(1..MAPS)).await?;
     let attempts = run_maps(&mut workers, vec![0, 0]).await?;
@@ -58,7 +62,10 @@ pub async fn run() -> Result<()> {
     ensure!(groups == expected, "the result differs from a single process's");
     ensure!(reruns > 0, "the worker that was killed had no output");
     let rows: u64 = groups.values().map(|(count, _)| count).sum();
-    println!("{rows} rows in {} groups, as in a single process. {reruns} map tasks ran again", groups.len());
+    println!(
+        "{rows} rows in {} groups, as in a single process. {reruns} map tasks ran again",
+        groups.len()
+    );
     Ok(())
 }
 
@@ -85,8 +92,15 @@ struct Worker {
 
 impl Worker {
     fn spawn(program: &Path, master: &str) -> Result<Self> {
-        let mut process = Command::new(program).arg(master).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        Ok(Self { outcomes: BufReader::new(process.stdout.take().context("no pipe")?).lines(), process })
+        let mut process = Command::new(program)
+            .arg(master)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        Ok(Self {
+            outcomes: BufReader::new(process.stdout.take().context("no pipe")?).lines(),
+            process,
+        })
     }
 
     async fn start(&mut self, task: &Task) -> Result<()> {

@@ -21,7 +21,11 @@ pub fn scan(map: u32) -> impl Iterator<Item = RecordBatch> {
     fastrand::shuffle(&mut numbers);
     numbers.into_iter().map(move |number| {
         let mut random = fastrand::Rng::with_seed(u64::from(map) * BATCHES_PER_MAP + number);
-        batch_of((0..ROWS_PER_BATCH).map(|_| (if random.bool() { 0 } else { random.i64(0..1000) }, random.i64(-500..500))))
+        batch_of(
+            (0..ROWS_PER_BATCH).map(|_| {
+                (if random.bool() { 0 } else { random.i64(0..1000) }, random.i64(-500..500))
+            }),
+        )
     })
 }
 
@@ -39,7 +43,8 @@ pub fn aggregate(groups: &mut Groups, batch: &RecordBatch) {
 pub fn batch_of(rows: impl Iterator<Item = (i64, i64)>) -> RecordBatch {
     let (keys, values): (Vec<_>, Vec<_>) = rows.unzip();
     let column = |numbers| Arc::new(Int64Array::from(numbers)) as ArrayRef;
-    RecordBatch::try_from_iter([("key", column(keys)), ("value", column(values))]).expect("the columns are as long")
+    RecordBatch::try_from_iter([("key", column(keys)), ("value", column(values))])
+        .expect("the columns are as long")
 }
 
 fn rows(batch: &RecordBatch) -> impl Iterator<Item = (i64, i64)> {

@@ -4,7 +4,9 @@ use anyhow::Result;
 use arrow_buffer::Buffer;
 use arrow_ipc::reader::StreamDecoder;
 use arrow_ipc::writer::StreamWriter;
-use blockwire::{BlockManager, Config, Error, FetchConfig, MapStatus, Master, ShuffleWriter, StoreError};
+use blockwire::{
+    BlockManager, Config, Error, FetchConfig, MapStatus, Master, ShuffleWriter, StoreError,
+};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
@@ -52,9 +54,12 @@ pub async fn run(master: &str) -> Result<()> {
 
 async fn run_map(node: &BlockManager, map: u32) -> Result<MapStatus> {
     let writer = node.shuffle_writer(SHUFFLE, map, REDUCERS);
-    let writer = tokio::task::spawn_blocking(move || partition(map, &writer).map(|()| writer)).await??;
+    let writer =
+        tokio::task::spawn_blocking(move || partition(map, &writer).map(|()| writer)).await??;
     match writer.commit_async().await {
-        Ok(status) | Err(Error::Store(StoreError::OtherAttempt { winner: status, .. })) => Ok(status),
+        Ok(status) | Err(Error::Store(StoreError::OtherAttempt { winner: status, .. })) => {
+            Ok(status)
+        }
         Err(error) => Err(error.into()),
     }
 }
@@ -62,7 +67,9 @@ async fn run_map(node: &BlockManager, map: u32) -> Result<MapStatus> {
 /// Each reducer's block is an IPC stream.
 fn partition(map: u32, writer: &ShuffleWriter) -> Result<()> {
     let schema = table::batch_of([].into_iter()).schema();
-    let mut streams = (0..REDUCERS).map(|reducer| StreamWriter::try_new(writer.reducer(reducer), &schema)).collect::<Result<Vec<_>, _>>()?;
+    let mut streams = (0..REDUCERS)
+        .map(|reducer| StreamWriter::try_new(writer.reducer(reducer), &schema))
+        .collect::<Result<Vec<_>, _>>()?;
     for batch in table::scan(map) {
         for (reducer, stream) in (0..).zip(&mut streams) {
             stream.write(&table::rows_for(reducer, &batch))?;

@@ -4,7 +4,7 @@
 
 use std::sync::LazyLock;
 
-use blockwire::wire::{Absence, GetRange, PutResult, decode_records, encode_records};
+use blockwire::wire::{Absence, GetOutputs, GetRange, PutResult, decode_records, encode_records};
 use blockwire::{BlockManager, Bytes, Config, NetError};
 use libfuzzer_sys::fuzz_target;
 
@@ -23,6 +23,7 @@ fuzz_target!(|body: &[u8]| {
             drop((
                 record.id.kind(),
                 GetRange::from_record(record),
+                GetOutputs::from_record(record),
                 PutResult::from_record(record),
                 Absence::parse(record.id.name()),
             ))

@@ -35,23 +35,49 @@ type MapFile = (File, Vec<u64>);
 
 pub fn run() -> Result<()> {
     let (outputs, directory) = (Outputs::default(), tempfile::tempdir()?);
-    let (serving, engine) = (tokio::runtime::Runtime::new()?, tokio::runtime::Builder::new_current_thread().enable_all().build()?);
-    let incoming = serving.block_on(async { TcpIncoming::bind(([127, 0, 0, 1], 0).into()) })?.with_nodelay(Some(true));
-    let endpoint = Endpoint::from_shared(format!("http://{}", incoming.local_addr()?))?.initial_stream_window_size(WINDOW).initial_connection_window_size(WINDOW).max_frame_size(1 << 20);
-    serving.spawn(Server::builder().max_frame_size(1 << 20).add_service(FlightServiceServer::new(outputs.clone())).serve_with_incoming(incoming));
+    let (serving, engine) = (
+        tokio::runtime::Runtime::new()?,
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+    );
+    let incoming = serving
+        .block_on(async { TcpIncoming::bind(([127, 0, 0, 1], 0).into()) })?
+        .with_nodelay(Some(true));
+    let endpoint = Endpoint::from_shared(format!("http://{}", incoming.local_addr()?))?
+        .initial_stream_window_size(WINDOW)
+        .initial_connection_window_size(WINDOW)
+        .max_frame_size(1 << 20);
+    serving.spawn(
+        Server::builder()
+            .max_frame_size(1 << 20)
+            .add_service(FlightServiceServer::new(outputs.clone()))
+            .serve_with_incoming(incoming),
+    );
     let client = FlightServiceClient::new(engine.block_on(endpoint.connect())?);
-    let (mapper, reducer) = (BlockManager::start(Default::default())?, BlockManager::start(Default::default())?);
+    let (mapper, reducer) =
+        (BlockManager::start(Default::default())?, BlockManager::start(Default::default())?);
 
-    for (maps, reducers, size) in [(200, 500, KIB), (200, 200, 4 * KIB), (100, 200, 16 * KIB), (16, 32, MIB)] {
+    for (maps, reducers, size) in
+        [(200, 500, KIB), (200, 200, 4 * KIB), (100, 200, 16 * KIB), (16, 32, MIB)]
+    {
         let block = encoded_batch(size)?;
         let total = block.len() * (maps * reducers) as usize;
         let with_flight = |maps_per_request: u32| {
             let time = seconds(|| {
-                *outputs.0.write().unwrap() = two_at_a_time(maps, |map| write_plainly(&directory.path().join(map.to_string()), reducers, &block))?;
-                let requests = (0..reducers).flat_map(|number| (0..maps).step_by(maps_per_request as usize).map(move |first| [number, first, first + maps_per_request]));
+                *outputs.0.write().unwrap() = two_at_a_time(maps, |map| {
+                    write_plainly(&directory.path().join(map.to_string()), reducers, &block)
+                })?;
+                let requests = (0..reducers).flat_map(|number| {
+                    (0..maps)
+                        .step_by(maps_per_request as usize)
+                        .map(move |first| [number, first, first + maps_per_request])
+                });
                 let at_once = REDUCERS_AT_ONCE * if maps_per_request == 1 { 16 } else { 1 };
-                let sizes = stream::iter(requests).map(|ticket| do_get(client.clone(), ticket)).buffer_unordered(at_once);
-                ensure!(engine.block_on(sizes.try_fold(0, async |sum, size| Ok(sum + size)))? == total);
+                let sizes = stream::iter(requests)
+                    .map(|ticket| do_get(client.clone(), ticket))
+                    .buffer_unordered(at_once);
+                ensure!(
+                    engine.block_on(sizes.try_fold(0, async |sum, size| Ok(sum + size)))? == total
+                );
                 Ok(())
             });
             outputs.0.write().unwrap().clear();
@@ -66,7 +92,14 @@ pub fn run() -> Result<()> {
                     Ok(writer.commit_async().wait()?)
                 })?;
                 let reduce = async |number| {
-                    let (mut blocks, mut size) = (reducer.fetch_outputs(&statuses, number..number + 1, FetchConfig::default()), 0);
+                    let (mut blocks, mut size) = (
+                        reducer.fetch_outputs(
+                            &statuses,
+                            number..number + 1,
+                            FetchConfig::default(),
+                        ),
+                        0,
+                    );
                     while let Some(mut block) = blocks.next_block().await.transpose()? {
                         while let Some(piece) = block.next_piece().await? {
                             size += piece.len();
@@ -74,15 +107,24 @@ pub fn run() -> Result<()> {
                     }
                     anyhow::Ok(size)
                 };
-                let sizes = stream::iter(0..reducers).map(reduce).buffer_unordered(REDUCERS_AT_ONCE);
-                ensure!(engine.block_on(sizes.try_fold(0, async |sum, size| Ok(sum + size)))? == total);
+                let sizes =
+                    stream::iter(0..reducers).map(reduce).buffer_unordered(REDUCERS_AT_ONCE);
+                ensure!(
+                    engine.block_on(sizes.try_fold(0, async |sum, size| Ok(sum + size)))? == total
+                );
                 Ok(())
             });
             mapper.remove(BlockSelector::Shuffle(0))?;
             time
         };
-        let [ours, by_block, by_reducer] = side_by_side([&with_blockwire, &|| with_flight(1), &|| with_flight(maps)])?;
-        println!("{maps} x {reducers} x {} bytes: blockwire takes {ours:.3} s. Flight takes {:.2} times that with a request for each block, and {:.2} with one for each reducer", block.len(), by_block / ours, by_reducer / ours);
+        let [ours, by_block, by_reducer] =
+            side_by_side([&with_blockwire, &|| with_flight(1), &|| with_flight(maps)])?;
+        println!(
+            "{maps} x {reducers} x {} bytes: blockwire takes {ours:.3} s. Flight takes {:.2} times that with a request for each block, and {:.2} with one for each reducer",
+            block.len(),
+            by_block / ours,
+            by_reducer / ours
+        );
     }
     Ok(())
 }
@@ -107,14 +149,19 @@ fn two_at_a_time<T: Send>(maps: u32, task: impl Fn(u32) -> Result<T> + Sync) -> 
 fn write_plainly(path: &Path, reducers: u32, block: &[u8]) -> Result<MapFile> {
     let mut file = BufWriter::with_capacity(256 * KIB, File::create_new(path)?);
     (0..reducers).try_for_each(|_| file.write_all(block))?;
-    let offsets = Vec::from_iter((0..=u64::from(reducers)).map(|number| number * block.len() as u64));
-    fs::write(path.with_extension("index"), Vec::from_iter(offsets.iter().flat_map(|offset| offset.to_le_bytes())))?;
+    let offsets =
+        Vec::from_iter((0..=u64::from(reducers)).map(|number| number * block.len() as u64));
+    fs::write(
+        path.with_extension("index"),
+        Vec::from_iter(offsets.iter().flat_map(|offset| offset.to_le_bytes())),
+    )?;
     Ok((file.into_inner()?, offsets))
 }
 
 /// A ticket is a reducer, and a range of map tasks.
 async fn do_get(mut client: FlightServiceClient<Channel>, ticket: [u32; 3]) -> Result<usize> {
-    let blocks = client.do_get(Ticket::new(ticket.map(u32::to_be_bytes).concat())).await?.into_inner();
+    let blocks =
+        client.do_get(Ticket::new(ticket.map(u32::to_be_bytes).concat())).await?.into_inner();
     Ok(blocks.try_fold(0, async |sum, block| Ok(sum + block.data_body.len())).await?)
 }
 
@@ -147,13 +194,37 @@ impl FlightService for Outputs {
         Ok(Response::new(stream::iter(maps.map(read)).boxed()))
     }
 
-    async fn handshake(&self, _: Request<Streaming<HandshakeRequest>>) -> Answer<Self::HandshakeStream> { unused() }
-    async fn list_flights(&self, _: Request<Criteria>) -> Answer<Self::ListFlightsStream> { unused() }
-    async fn get_flight_info(&self, _: Request<FlightDescriptor>) -> Answer<FlightInfo> { unused() }
-    async fn poll_flight_info(&self, _: Request<FlightDescriptor>) -> Answer<PollInfo> { unused() }
-    async fn get_schema(&self, _: Request<FlightDescriptor>) -> Answer<SchemaResult> { unused() }
-    async fn do_put(&self, _: Request<Streaming<FlightData>>) -> Answer<Self::DoPutStream> { unused() }
-    async fn do_exchange(&self, _: Request<Streaming<FlightData>>) -> Answer<Self::DoExchangeStream> { unused() }
-    async fn do_action(&self, _: Request<Action>) -> Answer<Self::DoActionStream> { unused() }
-    async fn list_actions(&self, _: Request<Empty>) -> Answer<Self::ListActionsStream> { unused() }
+    async fn handshake(
+        &self,
+        _: Request<Streaming<HandshakeRequest>>,
+    ) -> Answer<Self::HandshakeStream> {
+        unused()
+    }
+    async fn list_flights(&self, _: Request<Criteria>) -> Answer<Self::ListFlightsStream> {
+        unused()
+    }
+    async fn get_flight_info(&self, _: Request<FlightDescriptor>) -> Answer<FlightInfo> {
+        unused()
+    }
+    async fn poll_flight_info(&self, _: Request<FlightDescriptor>) -> Answer<PollInfo> {
+        unused()
+    }
+    async fn get_schema(&self, _: Request<FlightDescriptor>) -> Answer<SchemaResult> {
+        unused()
+    }
+    async fn do_put(&self, _: Request<Streaming<FlightData>>) -> Answer<Self::DoPutStream> {
+        unused()
+    }
+    async fn do_exchange(
+        &self,
+        _: Request<Streaming<FlightData>>,
+    ) -> Answer<Self::DoExchangeStream> {
+        unused()
+    }
+    async fn do_action(&self, _: Request<Action>) -> Answer<Self::DoActionStream> {
+        unused()
+    }
+    async fn list_actions(&self, _: Request<Empty>) -> Answer<Self::ListActionsStream> {
+        unused()
+    }
 }
