@@ -40,9 +40,13 @@ impl FileRange {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    /// Waits for the disk, so that sending will not have to. Sending to `/dev/null` copies nothing.
+    /// Waits for the disk, so that sending will not have to. Sending to `/dev/null` copies nothing,
+    /// though for many pages it costs more than asking whether they are there.
     #[cfg(feature = "shuffle-service")]
     pub fn bring_into_cache(mut self) -> io::Result<()> {
+        if self.len() >= 256 << 10 && super::page_cache::is_cached(&self.file, &self.range) {
+            return Ok(());
+        }
         thread_local! {
             static NOWHERE: std::cell::OnceCell<File> = const { std::cell::OnceCell::new() };
         }

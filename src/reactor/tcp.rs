@@ -37,18 +37,14 @@ impl Tcp {
         remote: SocketAddr,
     ) -> io::Result<Box<dyn Transport>> {
         let link = Link { from: canonical(remote), to: canonical(stream.local_addr()?) };
+        tune(&SockRef::from(&stream), link.from)?;
         self.wrap(stream, link)
     }
 
     pub fn dial(&self, from: IpAddr, to: SocketAddr) -> io::Result<Box<dyn Transport>> {
         let socket = Socket::new(Domain::for_address(to), Type::STREAM, None)?;
         socket.set_nonblocking(true)?;
-        socket.set_tcp_nodelay(true)?;
-        // Within one machine nothing can be congested, and pacing such as BBR's only costs timers.
-        #[cfg(target_os = "linux")]
-        if to.ip().is_loopback() {
-            let _ = socket.set_tcp_congestion(b"reno");
-        }
+        tune(&socket, to)?;
         let kernel_picks_it =
             from.is_unspecified() || (from == Ipv4Addr::LOCALHOST && to.ip().is_loopback());
         if !kernel_picks_it {
@@ -76,6 +72,16 @@ impl Tcp {
         let registry = Arc::clone(&self.registry);
         Ok(Box::new(TcpTransport { stream, registry, link, is_more_due: false }))
     }
+}
+
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+fn tune(socket: &Socket, peer: SocketAddr) -> io::Result<()> {
+    // Within one machine nothing can be congested, and pacing such as BBR's only costs timers.
+    #[cfg(target_os = "linux")]
+    if peer.ip().is_loopback() {
+        let _ = socket.set_tcp_congestion(b"reno");
+    }
+    socket.set_tcp_nodelay(true)
 }
 
 /// Has `socket` come from `ip`, and leaves its port to `connect`, which can share one among peers.
@@ -198,5 +204,23 @@ impl Write for TcpTransport {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_accepted_socket_does_not_hold_small_answers_back() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let _dialler = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (socket, remote) = listener.accept().unwrap();
+        let tcp = Tcp::new(
+            mio::Poll::new().unwrap().registry().try_clone().unwrap().into(),
+            Duration::from_secs(9),
+        );
+        tcp.accepted(TcpStream::from_std(socket.try_clone().unwrap()), remote).unwrap();
+        assert!(socket.nodelay().unwrap());
     }
 }

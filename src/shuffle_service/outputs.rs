@@ -59,10 +59,15 @@ pub(super) type Segment = Option<(Arc<File>, Range<u64>)>;
 
 impl Outputs {
     pub fn new(most_bytes: usize) -> Self {
-        // A quarter of the descriptors each for the cache and for loans leaves half for connections.
+        // Half of the descriptors are for the cache, and an eighth for loans.
         let most_files =
-            getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize / 4);
-        Self { cache: Mutex::default(), most_bytes, most_files, loans: Account::new(most_files) }
+            getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize / 2);
+        Self {
+            cache: Mutex::default(),
+            most_bytes,
+            most_files,
+            loans: Account::new(most_files / 4),
+        }
     }
 
     /// The bytes of the indexes, and the number of open files.

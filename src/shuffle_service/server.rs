@@ -1,5 +1,6 @@
 //! The service as a protocol of the reactor: it takes each event to its session, and that session's work to a disk thread.
 
+use std::collections::VecDeque;
 use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,6 +17,8 @@ use crate::threads::Pool;
 use crate::wire::service::Call;
 
 const MOST_CONNECTIONS: u64 = 65_536;
+/// More would fill the memory for reading ahead before the loop could write any of it.
+const MOST_READS: usize = 20;
 const SWEEP_EVERY: Duration = Duration::from_secs(2);
 /// Executors are looked for in every fifth sweep.
 const SWEEPS_PER_CENSUS: u64 = 5;
@@ -32,6 +35,8 @@ pub(super) struct Server {
     connections: Connections<Session>,
     mailbox: Arc<Mailbox<Command>>,
     disk: Pool,
+    /// How many reads the disk threads have, and those that wait their turn.
+    reads: (usize, VecDeque<(Key, Work)>),
     tls: Option<Arc<rustls::ServerConfig>>,
     /// When the next sweep is due, and how many there have been. Each holds a clone of `sweeping` while it runs.
     sweeps: (Instant, u64),
@@ -53,6 +58,7 @@ impl Server {
             connections: Connections::new(dialler, None, now),
             mailbox,
             disk,
+            reads: Default::default(),
             tls,
             sweeps: (now + SWEEP_EVERY, 0),
             sweeping: Arc::default(),
@@ -68,11 +74,15 @@ impl Server {
             self.shared.note_drop(session.peer, &cause);
             return self.close(key);
         }
-        while let Some(work) = session.poll_work() {
-            let (shared, mailbox) = (Arc::clone(&self.shared), Arc::clone(&self.mailbox));
-            self.disk.run(move || mailbox.send(Command::Done(key, run(work, &shared, now))));
+        let (work, change) =
+            (Vec::from_iter(std::iter::from_fn(|| session.poll_work())), session.poll_change());
+        for work in work {
+            match work {
+                Work::Read(..) => self.reads.1.push_back((key, work)),
+                Work::Call(..) => self.start(key, work),
+            }
         }
-        match session.poll_change() {
+        match change {
             Some(Change::Encrypt(layer)) => {
                 self.shared.stats.lock().connections_encrypted += 1;
                 self.connections.wrap(key, |socket| Layered::around(socket, layer));
@@ -80,6 +90,12 @@ impl Server {
             Some(Change::Close) => self.close(key),
             None => {}
         }
+    }
+
+    fn start(&self, key: Key, work: Work) {
+        let (shared, mailbox, now) =
+            (Arc::clone(&self.shared), Arc::clone(&self.mailbox), self.connections.now());
+        self.disk.run(move || mailbox.send(Command::Done(key, run(work, &shared, now))));
     }
 
     fn close(&mut self, key: Key) {
@@ -146,7 +162,8 @@ impl Protocol for Server {
     fn handle_command(&mut self, command: Command) {
         match command {
             Command::Done(key, done) => {
-                self.drive(key, |session, now| session.handle_done(done, now))
+                self.reads.0 -= usize::from(matches!(done, Done::Read(..)));
+                self.drive(key, |session, now| session.handle_done(done, now));
             }
             Command::Ping(sender) => drop(sender),
             Command::Stop => self.is_stopped = true,
@@ -154,6 +171,12 @@ impl Protocol for Server {
     }
 
     fn poll(&mut self) {
+        while self.reads.0 < MOST_READS
+            && let Some((key, work)) = self.reads.1.pop_front()
+        {
+            self.reads.0 += 1;
+            self.start(key, work);
+        }
         let (now, (due, count)) = (self.connections.now(), self.sweeps);
         if due > now {
             return;
