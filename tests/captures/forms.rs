@@ -1,16 +1,17 @@
 //! Containers, networks and connection histories that the recordings lack.
 
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use blockwire::wire::Envelope;
-use pcap_file::pcap::{PcapHeader, PcapTsResolution};
+use pcap_file::pcap::{PcapHeader, PcapPacket, PcapTsResolution, PcapWriter};
 use pcap_file::pcapng::PcapNgWriter;
 use pcap_file::pcapng::blocks::enhanced_packet::EnhancedPacketBlock;
 use pcap_file::pcapng::blocks::interface_description::InterfaceDescriptionBlock;
 use pcap_file::{DataLink, Endianness};
 
 use crate::craft::{CLIENT, Link, Packet, SERVER, Talk, get, got, pcap, pcap_with};
-use crate::tool::{decode, recording};
+use crate::tool::{blockwire, decode, recording, text};
 
 fn fetch(mut talk: Talk) -> Talk {
     talk.request(5, &[get("rdd_1_0")]).ack(5, &[got("rdd_1_0", b"abc")]);
@@ -147,4 +148,60 @@ fn gzip_that_is_cut_short_yields_its_start() {
     let all = decode(&whole, &["--json"]).out;
     let start = decode(&whole[..whole.len() / 2], &["--json"]).exits(0).says("cut short").out;
     assert!(!start.is_empty() && start.len() < all.len() && all.starts_with(&start));
+}
+
+#[test]
+fn tunnels_within_each_other() {
+    let ip = || etherparse::PacketBuilder::ipv4([10, 0, 0, 1], [10, 0, 0, 2], 64);
+    let over_ip = |number: u8, head: &[u8], inner: Vec<u8>| {
+        let mut bytes = Vec::new();
+        ip().write(&mut bytes, number.into(), &[head, &inner].concat()).map(|()| bytes).unwrap()
+    };
+    let over_udp = |port, head: &[u8], inner: Vec<u8>| {
+        let mut bytes = Vec::new();
+        ip().udp(9, port).write(&mut bytes, &[head, &inner].concat()).map(|()| bytes).unwrap()
+    };
+    let ethernet = |inner: Vec<u8>| [&[0; 12][..], &[8, 0], &inner].concat();
+    let mut writer = PcapWriter::with_header(
+        Vec::new(),
+        PcapHeader { datalink: DataLink::from(12), ..Default::default() },
+    )
+    .unwrap();
+    for packet in fetch(Talk::new()).packets {
+        let flannel =
+            over_udp(8472, &[8, 0, 0, 0, 0, 0, 1, 0], ethernet(over_ip(4, &[], packet.ip())));
+        let geneve = over_udp(6081, &[1, 0, 8, 0, 0, 0, 1, 0, 9, 9, 9, 0], flannel);
+        let erspan_2 =
+            over_ip(47, &[&[0x10, 0, 0x88, 0xbe][..], &[0; 12]].concat(), ethernet(geneve));
+        let erspan_3 =
+            over_ip(47, &[&[0x10, 0, 0x22, 0xeb][..], &[1; 24]].concat(), ethernet(erspan_2));
+        writer
+            .write_packet(&PcapPacket::new(packet.time, erspan_3.len() as u32, &erspan_3).unwrap())
+            .unwrap();
+    }
+    assert_is_the_fetch(&writer.into_inner());
+}
+
+#[test]
+fn a_closed_pipe_does_not_cut_an_extraction_short_and_its_files_are_private() {
+    let (mut talk, folder) = (Talk::new(), tempfile::tempdir().unwrap());
+    for id in 1..=2000 {
+        let name = format!("rdd_1_{id}");
+        talk.request(id, &[get(&name)]).ack(id, &[got(&name, b"abc")]);
+    }
+    let (capture, blocks) = (folder.path().join("capture"), folder.path().join("blocks"));
+    std::fs::write(&capture, talk.pcap()).unwrap();
+    let (_, closed) = std::io::pipe().unwrap();
+    assert!(
+        blockwire(&["decode", text(&capture), "--extract", text(&blocks)])
+            .stdout(closed)
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    let modes = crate::support::files_under(&blocks)
+        .into_iter()
+        .map(|file| file.metadata().unwrap().mode() & 0o777);
+    assert_eq!(Vec::from_iter(modes), [0o600; 2000]);
 }

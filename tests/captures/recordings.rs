@@ -61,6 +61,15 @@ fn each_complete_form_gives_the_same_messages() {
 }
 
 #[test]
+fn tunnels_and_the_link_types_of_other_tools_are_opened() {
+    let forms = files_in("capture-forms", |name| name.starts_with("basic-"));
+    assert_eq!(forms.len(), 5);
+    for (name, path) in forms {
+        assert_holds(&decode_file(&path), listed("spark-1.5-basic"), &name);
+    }
+}
+
+#[test]
 fn each_partial_form_gives_the_whole_messages_and_the_reason() {
     let requests = [3, 5, 7, 9, 11, 13, 15, 17];
     let cases: [(_, &[i64], &[i64], _); 4] = [

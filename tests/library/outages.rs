@@ -352,7 +352,7 @@ fn a_slow_peer_is_handed_few_blocks() {
     let (cluster, listener) = (Cluster::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     let slow = cluster.node_with(|config| {
         config.net.advertise =
-            Some(ConnectionManagerId::from(listener.local_addr().unwrap()).into())
+            Some(ConnectionManagerId::from(listener.local_addr().unwrap()).into());
     });
     Relay::on(listener, slow.connection_manager().id()).slow_down(FORTH, 400);
     let [leaving, _fast] = cluster.nodes();

@@ -1,7 +1,7 @@
 //! The standard streams, scratch space and parts of files.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
@@ -41,5 +41,39 @@ impl Read for PositionedReader {
         let count = self.file.read_at(buffer, self.position)?;
         self.position += count as u64;
         Ok(count)
+    }
+}
+
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// Standard output, whose reader may leave early, as `head` does.
+pub struct Output<W> {
+    pub inner: W,
+    /// Whether the command has more to do than print, and so carries on then.
+    pub is_outlived: bool,
+}
+
+impl<W> Output<W> {
+    fn forgive<T>(&self, outcome: io::Result<T>, instead: T) -> io::Result<T> {
+        match outcome {
+            Err(cause) if self.is_outlived && cause.kind() == io::ErrorKind::BrokenPipe => {
+                Ok(instead)
+            }
+            other => other,
+        }
+    }
+}
+
+impl<W: Write> Write for Output<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let outcome = self.inner.write(bytes);
+        self.forgive(outcome, bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let outcome = self.inner.flush();
+        self.forgive(outcome, ())
     }
 }

@@ -24,7 +24,6 @@ mod size;
 mod spark_conf;
 mod status;
 
-use std::io;
 use std::process::ExitCode;
 
 use blockwire::NetError;
@@ -73,7 +72,7 @@ fn main() -> ExitCode {
 
 fn report(error: anyhow::Error) -> ExitCode {
     // A reader such as `head` has had all that it wants.
-    if is_closed_pipe(&error) {
+    if files::is_closed_pipe(&error) {
         return ExitCode::SUCCESS;
     }
     if error.is::<interrupt::Interrupted>() {
@@ -97,8 +96,4 @@ fn report(error: anyhow::Error) -> ExitCode {
         _ => eprintln!("error: {}", options::with_causes(&error)),
     }
     ExitCode::from(if error.is::<options::WrongCall>() { 2 } else { 1 })
-}
-
-fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }

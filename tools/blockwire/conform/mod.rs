@@ -28,6 +28,7 @@ use blockwire::{Address, Dialect};
 use self::case::{Case, Needs, Stop};
 use self::node::{NO_SECRET, Node};
 use self::report::{Tally, Verdict};
+use crate::files::Output;
 use crate::options::{DEFAULT_NODE, Security, TIME_FOR_ADDRESS, WrongCall};
 
 /// Heavy cases move hundreds of megabytes, so they get this many timeouts.
@@ -83,7 +84,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let out = &mut anstream::stdout();
+    let out = &mut Output { inner: anstream::stdout(), is_outlived: true };
     let cases = select(&args.selectors)?;
     if args.vectors {
         vectors::all().iter().try_for_each(|vector| writeln!(out, "{vector}"))?;

@@ -96,6 +96,7 @@ pub fn write_junit(out: impl Write, verdicts: &[Verdict]) -> io::Result<()> {
                 .with_attribute(("name", &*format!("dialect {}", suite[0].dialect)))
                 .with_attribute(("tests", &*tally.total.to_string()))
                 .with_attribute(("failures", &*tally.failed.to_string()))
+                .with_attribute(("errors", "0"))
                 .with_attribute(("skipped", &*tally.skipped.to_string()))
                 .write_inner_content(|xml| suite.iter().try_for_each(|v| write_case(xml, v)))
                 .map(drop)

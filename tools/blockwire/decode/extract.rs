@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -43,7 +44,7 @@ impl Extractor {
         let name = file_name(id.name());
         let mut path = self.folder.join(&name);
         let file = loop {
-            match File::create_new(&path) {
+            match File::options().write(true).create_new(true).mode(0o600).open(&path) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                     let takers = self.takers.entry(name.clone()).or_insert(1);
                     *takers += 1;

@@ -21,6 +21,7 @@ use self::summary::Summary;
 use self::timeline::Timeline;
 use self::trace::Trace;
 use crate::capture::{self, Found, Input, Message, Nanos, Pairing, Stash};
+use crate::files::Output;
 use crate::interrupt::Interrupt;
 use crate::progress::bytes_bar;
 
@@ -68,7 +69,7 @@ struct Exchange<'a> {
 
 struct Decoder {
     args: Args,
-    out: BufWriter<StdoutLock<'static>>,
+    out: BufWriter<Output<StdoutLock<'static>>>,
     pairing: Pairing,
     /// The zero of the times shown.
     start: Nanos,
@@ -88,7 +89,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let has_bar = args.summary || !io::stdout().is_terminal();
     let bar = if has_bar { bytes_bar(input.len) } else { ProgressBar::hidden() };
     let mut decoder = Decoder {
-        out: BufWriter::with_capacity(64 << 10, io::stdout().lock()),
+        out: BufWriter::with_capacity(
+            64 << 10,
+            Output {
+                inner: io::stdout().lock(),
+                is_outlived: args.extract.is_some() || args.trace.is_some(),
+            },
+        ),
         pairing: Pairing::default(),
         start: 0,
         timeline: Timeline::new(args.show_tokens),

@@ -15,7 +15,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use blockwire::Address;
 
 use self::player::{Player, Tally};
@@ -23,14 +23,14 @@ use self::recording::{Bodies, Recording};
 use self::seeding::Seeds;
 use self::target::Target;
 use crate::capture::{Input, Peer, Rereadable};
+use crate::files::is_closed_pipe;
 use crate::interrupt::Interrupt;
-use crate::is_closed_pipe;
 use crate::options::{DEFAULT_NODE, Dial};
 
 /// Send the requests that a captured node received to a live node, and compare the replies
 #[derive(clap::Args, Debug)]
 #[command(after_help = "\
-Exits with 0 if every reply matches the recorded one, and with 1 if not.
+Exits with 0 if replies were compared and all match the recorded ones, and with 1 if not.
 
 Examples:
   blockwire replay cluster.pcap --node 127.0.0.1:7337
@@ -84,6 +84,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     match played.and(told) {
         // The status must not turn into success because nobody reads the differences.
         Err(error) if !is_closed_pipe(&error) => Err(error),
+        _ if player.tally.compared == 0 => {
+            bail!("no reply was compared, as the capture has none to these requests")
+        }
         _ => Ok(ExitCode::from(u8::from(player.tally.differences > 0))),
     }
 }
