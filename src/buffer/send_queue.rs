@@ -96,6 +96,11 @@ impl SendQueue {
         matches!(self.segments.get(1), Some(Segment::Pages(_) | Segment::File(_)))
     }
 
+    /// Whether more follows a range of a file, whose end would otherwise go in a short packet.
+    pub fn goes_on_after_file(&self) -> bool {
+        self.segments.iter().rev().skip(1).any(|segment| matches!(segment, Segment::File(_)))
+    }
+
     /// If pages come next, has `send` write some of them.
     pub fn send_pages(
         &mut self,

@@ -110,6 +110,7 @@ impl Socket {
 
     /// Writes once. 0 means that nothing went.
     pub fn write(&mut self, queue: &mut SendQueue) -> io::Result<usize> {
+        self.transport.fill_packets(queue.goes_on_after_file());
         let sent = queue
             .send_pages(|pages| self.transport.send_pages(pages))
             .or_else(|| queue.send_file(|range| self.transport.send_file(range)));

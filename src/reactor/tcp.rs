@@ -24,6 +24,7 @@ struct TcpTransport {
     registry: Arc<Registry>,
     link: Link,
     is_more_due: bool,
+    is_corked: bool,
 }
 
 impl Tcp {
@@ -70,7 +71,7 @@ impl Tcp {
         #[cfg(target_os = "linux")]
         socket.set_tcp_user_timeout(Some(time))?;
         let registry = Arc::clone(&self.registry);
-        Ok(Box::new(TcpTransport { stream, registry, link, is_more_due: false }))
+        Ok(Box::new(TcpTransport { stream, registry, link, is_more_due: false, is_corked: false }))
     }
 }
 
@@ -154,6 +155,13 @@ impl Transport for TcpTransport {
 
     fn expect_more(&mut self, is_more_due: bool) {
         self.is_more_due = is_more_due;
+    }
+
+    fn fill_packets(&mut self, is_on: bool) {
+        if std::mem::replace(&mut self.is_corked, is_on) != is_on {
+            #[cfg(target_os = "linux")]
+            let _ = SockRef::from(&self.stream).set_tcp_cork(is_on);
+        }
     }
 
     fn is_established(&self) -> io::Result<bool> {

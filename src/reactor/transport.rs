@@ -48,6 +48,9 @@ pub(crate) trait Transport: Read + Write {
     /// Says whether more follows the next write at once, so that both can share a packet.
     fn expect_more(&mut self, _is_more_due: bool) {}
 
+    /// While this is on, only full packets go out. `sendfile` has no flag for that.
+    fn fill_packets(&mut self, _is_on: bool) {}
+
     /// Whether it is encrypted, and its peer has proved itself.
     fn is_secured(&self) -> bool {
         false

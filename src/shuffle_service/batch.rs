@@ -152,9 +152,9 @@ impl Cursor {
                 self.rest = (end < range.end).then(|| (Arc::clone(file), end..range.end));
                 range.end = end;
                 if is_sent_unread {
-                    in_files += end - range.start
+                    in_files += end - range.start;
                 } else {
-                    len += (end - range.start) as usize
+                    len += (end - range.start) as usize;
                 }
             }
             pieces.push_back(Piece {

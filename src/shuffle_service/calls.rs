@@ -9,6 +9,8 @@ use super::outputs::{Segment, file_name};
 use super::shared::Shared;
 use crate::wire::service::{Call, Part, Reply};
 
+type Extend = fn(u32, &[u8]) -> u32;
+
 const DISK: u8 = 0;
 const NETWORK: u8 = 1;
 const UNKNOWN: u8 = 2;
@@ -92,7 +94,7 @@ fn sums(
     block: Segment,
     algorithm: &str,
 ) -> io::Result<(i64, i64)> {
-    let (mut sum, extend): (u32, fn(u32, &[u8]) -> u32) = match algorithm {
+    let (mut sum, extend): (u32, Extend) = match algorithm {
         "ADLER32" => (1, |sum, bytes| {
             let mut adler = adler2::Adler32::from_checksum(sum);
             adler.write_slice(bytes);

@@ -223,7 +223,7 @@ impl Index {
             (u64::try_from(reducer).map_or(u64::MAX, |reducer| 8 * reducer), [0; 8]);
         match self {
             Self::Kept(kept) if at < kept.len() as u64 / 8 * 8 => {
-                bytes.copy_from_slice(&kept[at as usize..][..8])
+                bytes.copy_from_slice(&kept[at as usize..][..8]);
             }
             Self::Open(file, len) if at < len / 8 * 8 => file.read_exact_at(&mut bytes, at)?,
             _ => return Err(io::Error::other("it has no such reducer")),

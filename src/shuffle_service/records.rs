@@ -43,7 +43,7 @@ impl Records {
             let path = entry?.path();
             match fs::read_to_string(&path).and_then(|text| parse(&text)) {
                 _ if path.extension().is_some_and(|ending| ending == "partial") => {
-                    _ = fs::remove_file(path)
+                    _ = fs::remove_file(path);
                 }
                 Ok(registration) => registrations.push(registration),
                 Err(cause) => warn!("passing over the registration {path:?}: {cause}"),

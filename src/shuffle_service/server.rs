@@ -146,13 +146,13 @@ impl Protocol for Server {
     fn handle_event(&mut self, key: Key, event: Event<'_>) {
         match event {
             Event::Received { scratch, .. } => {
-                self.drive(key, |session, now| session.handle_bytes(scratch, now))
+                self.drive(key, |session, now| session.handle_bytes(scratch, now));
             }
             Event::Sent { bytes: 1.., .. } => self.drive(key, Session::handle_sent),
             Event::Ended(cause)
                 if matches!(cause.kind(), ErrorKind::InvalidData | ErrorKind::WriteZero) =>
             {
-                self.drive(key, |_, _| Err(cause.to_string()))
+                self.drive(key, |_, _| Err(cause.to_string()));
             }
             Event::Ended(_) | Event::Deadline => self.close(key),
             Event::Sent { .. } | Event::Connected | Event::Secured => {}

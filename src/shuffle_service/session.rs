@@ -211,7 +211,7 @@ impl Session {
             }
             Frame::OneWay { .. } => {}
             Frame::MergedMeta { id, is_answer: false } => {
-                self.reply(id, Err("Cannot handle shuffle block merge".into()))
+                self.reply(id, Err("Cannot handle shuffle block merge".into()));
             }
             Frame::Upload { id, .. } => {
                 self.reply(id, Err("Cannot handle shuffle block merge".into()));
@@ -307,7 +307,7 @@ impl Session {
             Some(Due::Chunks { stream, count, as_streams })
                 if (*stream, *as_streams) == (id, as_stream) =>
             {
-                *count += 1
+                *count += 1;
             }
             _ => self.due.push_back(Due::Chunks { stream: id, count: 1, as_streams: as_stream }),
         }

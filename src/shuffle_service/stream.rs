@@ -104,7 +104,7 @@ impl Stream {
                     } else {
                         Frame::ChunkFailure { stream, index, error }
                     }
-                    .encode(out)
+                    .encode(out);
                 });
                 self.answered += 1;
             } else if self.batches.is_empty() {
@@ -151,7 +151,7 @@ impl Stream {
                     if as_streams {
                         out.push_with(|out| {
                             Frame::Stream { name: &format!("{}_{}", self.id, self.answered), len }
-                                .encode(out)
+                                .encode(out);
                         });
                         run.start += Frame::CHUNK_HEAD;
                     }

@@ -94,7 +94,7 @@ impl Pieces {
         if let Some(deadline) = streaming.deadline {
             let weak = Arc::downgrade(&cancel);
             client.sender().after(deadline.saturating_duration_since(Instant::now()), move || {
-                drop(weak.upgrade().and_then(|cancel| cancel.lock().take()))
+                drop(weak.upgrade().and_then(|cancel| cancel.lock().take()));
             });
         }
         let name = BlockId::of_attempt(slice.shuffle, slice.map, reducer, slice.digest);

@@ -175,7 +175,7 @@ impl Blocks {
         for _ in 0..maps {
             match (ids.long()?, lists.count(4)?) {
                 (map, 2) if is_batch => {
-                    parts.push(Part { map, start: lists.int()?, end: lists.int()? })
+                    parts.push(Part { map, start: lists.int()?, end: lists.int()? });
                 }
                 _ if is_batch => return Err(Malformed::Fetch("a batch needs a start and an end")),
                 (map, count) => (0..count).try_for_each(|_| {
@@ -271,9 +271,13 @@ impl<'a> Reply<'a> {
             Self::LocalDirs(executors) => {
                 let mut out = vec![11];
                 out.put_i32(executors.len() as i32);
-                executors.iter().for_each(|(executor, _)| put_bytes(&mut out, executor));
+                for (executor, _) in executors.iter() {
+                    put_bytes(&mut out, executor);
+                }
                 out.put_i32(executors.len() as i32);
-                executors.iter().for_each(|(_, dirs)| out.put_i32(dirs.len() as i32));
+                for (_, dirs) in executors.iter() {
+                    out.put_i32(dirs.len() as i32);
+                }
                 out.put_i32(executors.iter().map(|(_, dirs)| dirs.len() as i32).sum());
                 executors
                     .iter()

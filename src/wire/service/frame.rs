@@ -111,7 +111,9 @@ impl<'a> Frame<'a> {
         let mut begin = |kind: u8, numbers: &[&[u8]]| {
             out.extend([0; 8]);
             out.push(kind);
-            numbers.iter().for_each(|number| out.put_slice(number));
+            for number in numbers.iter() {
+                out.put_slice(number);
+            }
         };
         let (texts, len): (&[&[u8]], _) = match *self {
             Self::Chunk { stream, index, len } => {

@@ -142,7 +142,7 @@ fn messages_in(segments: &[(Segment, impl AsRef<[u8]>)]) -> Vec<(i32, Vec<u8>)> 
                 assert!(streamed.eq(whole));
             }
             Content::Opaque(_) => assert!(envelope.security || records.is_err()),
-            Content::Error(_) | Content::Login(_) => {}
+            Content::Error(_) | Content::Login(_) | Content::Call(_) => {}
         }
         Some((envelope.id, body))
     });

@@ -27,6 +27,6 @@ build() {
   # shellcheck disable=SC2034
   java=(env SPARK_HOME="$home" SPARK_SCALA_VERSION="$scala" SPARK_LOCAL_IP=127.0.0.1
     java -Xmx1g -XX:+UseParallelGC -Djava.io.tmpdir="$scratch" -Dio.netty.tryReflectionSetAccessible=true
-    --add-opens=java.base/{java.{lang,lang.invoke,net,nio,util},sun.{nio.ch,util.calendar},jdk.internal.{misc,ref}}=ALL-UNNAMED
+    --add-opens=java.base/{java.{lang,lang.invoke,net,nio,util},sun.{nio.ch,util.calendar},jdk.internal.{misc,ref}}"=ALL-UNNAMED"
     -Dlog4j2.configurationFile="$modern/log4j2.properties" -cp "$home/classes:$home/jars/*")
 }
