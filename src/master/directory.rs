@@ -215,6 +215,12 @@ impl Directory {
         nodes
     }
 
+    /// Removals up to this stamp have been forgotten.
+    #[cfg(test)]
+    pub fn horizon(&self) -> u64 {
+        self.removals.horizon()
+    }
+
     fn locate(&self, id: &BlockId) -> Vec<Location> {
         let mark_of = |id| self.winners.get(id).map(|winner| OutputMark::of(&winner.outline));
         let location = |holder: &Holder, status, output| {

@@ -84,7 +84,9 @@ fn check_success(
     let removed_at = world
         .model
         .removed_at(&id, &world.known_to_master)
-        .filter(|&at| began + TRANSIT < at && at < stored_at);
+        .filter(|&at| began + TRANSIT < at && at < stored_at)
+        // A writer is judged by the removals that the master still remembers.
+        .filter(|&at| world.time_of(world.directory.horizon()) + TRANSIT < at);
     let is_anywhere = |world: &World, at| {
         world.model.writers.iter().any(|(other, began)| *other == id && *began + TRANSIT >= at)
     };
