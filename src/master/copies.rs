@@ -124,6 +124,14 @@ impl Copies {
         true
     }
 
+    /// A copy that was taken to be evicted has turned out to be lost.
+    pub fn reclassify_as_lost(&mut self, id: &BlockId, now: Instant) {
+        if let Some(block) = self.blocks.get_mut(id).filter(|block| block.evicted > 0) {
+            block.evicted -= 1;
+            self.check_at(id, now);
+        }
+    }
+
     /// Unlists the copies that `removal` applies to, at the nodes that are `meant`. Returns the node of each.
     pub fn apply(
         &mut self,

@@ -417,6 +417,9 @@ impl Directory {
         let was_listed = self.copies.remove(id, index, *is_lost, self.now);
         if was_listed && *is_lost {
             warn!("node {} has lost its copy of block {id}", self.nodes[index].id);
+        } else if *is_lost {
+            // A report that was being made as the damage was found has said only that the copy is gone.
+            self.copies.reclassify_as_lost(id, self.now);
         } else if was_listed && id.is_map_output() && self.copies.holders(id).is_empty() {
             self.winners.forget(id);
         } else if !was_listed

@@ -151,6 +151,13 @@ fn the_promises_hold() {
 }
 
 #[test]
+fn they_hold_when_a_removal_is_forgotten_or_a_report_overtakes_a_loss() {
+    for seed in [14_856, 31_486, 69_457] {
+        assert_eq!(run(seed, None).breach, None, "seed {seed}");
+    }
+}
+
+#[test]
 fn each_planted_fault_breaks_its_promise() {
     use Fault::*;
     for (fault, promise) in [
