@@ -24,7 +24,7 @@ pub struct BlockReport {
     pub status: BlockStatus,
     /// How many nodes should hold it, as far as this one knows.
     pub replication: u8,
-    /// Whether it is gone because it was damaged, and not evicted or removed.
+    /// Whether it is gone against its node's will, by damage or by a `LocalMaster`'s removal, and was not evicted.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub is_lost: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -417,7 +417,14 @@ impl Index {
         };
         let is_meant = |entry: &Entry| before.is_none_or(|before| entry.birth.is_before(before));
         let meant = candidates.into_iter().filter(|id| self.ready(id).is_some_and(is_meant));
-        meant.cloned().collect::<Vec<_>>().iter().filter_map(|id| self.remove(id)).collect()
+        let meant = Vec::from_iter(meant.cloned());
+        // If the master still lists a copy that one of its removals has caught, it must not take that for an eviction.
+        if let (Some(observer), Some(_)) = (&self.observer, before) {
+            for id in &meant {
+                observer.changed(id, true);
+            }
+        }
+        meant.iter().filter_map(|id| self.remove(id)).collect()
     }
 
     fn free(&mut self, slot: Slot) -> Content {

@@ -152,7 +152,7 @@ fn the_promises_hold() {
 
 #[test]
 fn they_hold_when_a_removal_is_forgotten_or_a_report_overtakes_a_loss() {
-    for seed in [14_856, 31_486, 69_457] {
+    for seed in [14_856, 31_486, 69_457, 95_269] {
         assert_eq!(run(seed, None).breach, None, "seed {seed}");
     }
 }

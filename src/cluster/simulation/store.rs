@@ -132,7 +132,7 @@ impl Holdings for Store {
         let blocks = self.blocks.borrow().clone();
         for (id, held) in blocks {
             if removal.blocks.matches(&id) && held.description.birth.is_before(removal.stamp) {
-                self.drop_block(&id, false);
+                self.drop_block(&id, true);
                 self.dropped.borrow_mut().push((id, held, removal.clone()));
             }
         }
